@@ -1,0 +1,1 @@
+"""Differentiable probabilistic inference in JAX."""

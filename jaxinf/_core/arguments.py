@@ -1,0 +1,101 @@
+"""From what users pass (lists, NumPy, pandas, tracers) to arrays of one dtype and checked shapes."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def as_array(value: Any, name: str) -> Any:
+    """A JAX or NumPy array. Host data stays on the host, so that nothing is dispatched before the jitted call.
+
+    Entries that NumPy masks or pandas marks as absent become NaN.
+    """
+    if isinstance(value, jax.Array):
+        array: Any = value
+    elif isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
+        array = jnp.asarray(value)
+    elif isinstance(value, np.ma.MaskedArray):
+        array = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+    else:
+        try:
+            array = np.asarray(value)
+            if array.dtype == object and hasattr(value, "to_numpy"):
+                array = value.to_numpy(dtype=float, na_value=np.nan)
+            elif array.dtype == object and value is not None:
+                array = array.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"{name} has dtype {array.dtype}: expected real numbers")
+    return array
+
+
+def float_dtype(*trees: Any) -> np.dtype:
+    """The dtype to compute in: the widest among the floating-point arrays in `trees`, and at least float32.
+
+    Python numbers, lists of them and integer arrays follow the others, or else JAX's default.
+    """
+    sizes = [
+        leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(trees)
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        and jnp.issubdtype(leaf.dtype, jnp.floating)
+        and not getattr(leaf, "weak_type", False)
+    ]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
+
+
+def as_float(value: Any, name: str, dtype: np.dtype) -> Any:
+    """`as_array`, in the given dtype."""
+    array = as_array(value, name)
+    same = array.dtype == dtype and not getattr(array, "weak_type", False)
+    return array if same else array.astype(dtype)
+
+
+def expect_shape(array: Any, name: str, expected: tuple[int, ...], because: str) -> None:
+    """Raise `ValueError` unless the shape is the expected one."""
+    if array.shape != expected:
+        raise ValueError(f"{name} has shape {array.shape}, but {because}: expected {expected}")
+
+
+def as_count(value: Any, name: str) -> int:
+    """A positive Python integer, such as a number of steps."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} is {value!r}: expected an integer (static under jit)") from None
+    if count < 1:
+        raise ValueError(f"{name} is {count}: expected at least 1")
+    return count
+
+
+def expect_series(observations: Any) -> None:
+    """Raise `ValueError` unless there is a time axis with at least one step."""
+    if observations.ndim == 0 or observations.shape[0] == 0:
+        raise ValueError(
+            f"observations has shape {observations.shape}: expected at least one step along the first axis"
+        )
+
+
+def as_mask(mask: Any, observations: Any) -> Any:
+    """A boolean mask (true where observed) of steps or of single coordinates, or None."""
+    if mask is None:
+        return None
+    mask = as_array(mask, "mask")
+    if mask.dtype != bool:
+        raise ValueError(f"mask has dtype {mask.dtype}: expected booleans, true where a value is observed")
+    if mask.shape != observations.shape:
+        because = f"observations has shape {observations.shape}"
+        expect_shape(mask, "mask", observations.shape[:1], because)
+    return mask
+
+
+def blank_masked(observations: Array, mask: Array | None) -> Array:
+    """The observations with NaN wherever the mask is false, so that "missing" has one form."""
+    if mask is None:
+        return observations
+    return jnp.where(mask.reshape(mask.shape + (1,) * (observations.ndim - mask.ndim)), observations, jnp.nan)

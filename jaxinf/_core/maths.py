@@ -1,0 +1,43 @@
+"""Arithmetic that keeps its precision on accelerators and its derivatives at the edges of its domain."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The default is TF32 on GPUs and bfloat16 on TPUs, and a precision context does not reach derivative rules.
+HIGHEST = lax.Precision.HIGHEST
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision."""
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """`jnp.einsum` at full precision."""
+    return jnp.einsum(subscripts, *operands, precision=HIGHEST)
+
+
+def divide_or_zero(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or zero with finite derivatives where the denominator is zero."""
+    zero = denominator == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def compensated_add(total: Array, error: Array, term: Array) -> tuple[Array, Array]:
+    """One step of Kahan's summation: the new total, and the rounding error to pass to the next step."""
+    corrected = term - error
+    new_total = total + corrected
+    return new_total, (new_total - total) - corrected
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` over two pytrees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def nan_unless(condition: Array, tree: Any) -> Any:
+    """The pytree, or NaN in each leaf."""
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.nan), tree)

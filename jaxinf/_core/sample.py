@@ -1,0 +1,20 @@
+"""What `sample` returns for every sequence model."""
+
+from collections.abc import Iterator
+
+from jax import Array
+
+from jaxinf._core.records import record
+from jaxinf._core.status import Result
+
+
+@record
+class Sample(Result):
+    """A simulated series, time first. It unpacks as `states, observations`."""
+
+    states: Array
+    observations: Array
+    status: Array
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.states, self.observations))

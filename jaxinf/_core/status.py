@@ -1,0 +1,98 @@
+"""How a computation reports failure when it cannot raise."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The codes in a result's `status` array. `Status(int(code)).message` explains one."""
+
+    message: str
+
+    def __new__(cls, code: int, message: str = "") -> Self:
+        member = int.__new__(cls, code)
+        member._value_ = code
+        member.message = message
+        return member
+
+    SUCCESS = 0, "the computation succeeded"
+
+    MAX_ITERATIONS = 1, "the solver reached max_iterations before it converged"
+    NONFINITE_RESIDUAL = 2, "the residual is NaN or infinite at x0"
+    NONFINITE_JACOBIAN = 3, "the Jacobian of the residual is NaN or infinite"
+    STALLED = 4, "no step lowers the cost, although the point is not stationary"
+
+    IMPOSSIBLE_OBSERVATIONS = 10, "the observations have probability zero under the model"
+    OVERFLOW = 11, "a mean or a variance grew past the range of the dtype"
+
+    INVALID_INITIAL = 20, "initial is not a valid distribution"
+    INVALID_TRANSITION = 21, "transition has a non-finite entry, or invalid probabilities or covariance"
+    INVALID_EMISSION = 22, "emission has a non-finite entry, or invalid probabilities, rates or covariance"
+    INVALID_OBSERVATIONS = 23, "observations holds a value that is infinite or outside the emission's domain"
+    INVALID_INPUTS = 24, "inputs holds a NaN or infinite value"
+
+
+class InferenceError(RuntimeError):
+    """Raised by `raise_if_failed`."""
+
+
+class Result:
+    """The part that all results share: a `status` for each batch member."""
+
+    status: Array
+
+    @property
+    def success(self) -> Array:
+        """Whether the status is `Status.SUCCESS`."""
+        return self.status == int(Status.SUCCESS)
+
+    def raise_if_failed(self) -> Self:
+        """Raise `InferenceError` with the cause if any member failed, else return the result. Host only."""
+        codes = np.asarray(self.status)
+        failed = np.argwhere(codes != Status.SUCCESS)
+        if len(failed) == 0:
+            return self
+        first = Status(int(codes[tuple(failed[0])]))
+        cause = f"{first.name}: {first.message}"
+        if codes.ndim:
+            cause = f"{len(failed)} of {codes.size} members failed; the first, {failed[0].tolist()}: {cause}"
+        raise InferenceError(cause)
+
+
+class Check(NamedTuple):
+    """A condition on the values of one argument. `holds` may have any shape, and all of it must be true."""
+
+    holds: Array
+    status: Status
+    message: str
+
+
+def first_failure(checks: Iterable[Check]) -> Array:
+    """The status of the first check that fails, or `SUCCESS`."""
+    status = jnp.int32(Status.SUCCESS)
+    for check in reversed(list(checks)):
+        status = jnp.where(jnp.all(check.holds), status, jnp.int32(check.status))
+    return status
+
+
+def refuse_invalid(outputs: Any, status: Array, checks: Callable[[], Iterable[Check]]) -> None:
+    """In a plain call, turn the status of an invalid argument into a `ValueError` that names it.
+
+    Under any transformation some of `outputs` are tracers, and the status is left to speak.
+    """
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((outputs, status))):
+        return
+    if int(status) < Status.INVALID_INITIAL:
+        return
+    for check in checks():
+        failed = np.argwhere(~np.asarray(check.holds))
+        if len(failed):
+            place = f" (first at index {failed[0].tolist()})" if failed.size else ""
+            raise ValueError(check.message + place)
+    raise ValueError(Status(int(status)).message)

@@ -1,0 +1,1 @@
+"""Dense kernels for small matrices."""
