@@ -1,0 +1,75 @@
+"""CPU schedules: loops compiled as one kernel. Nothing here changes a result.
+
+XLA's CPU runtime dispatches each operation of a loop body as its own kernel, which for a small body costs
+ten times the arithmetic. A hint makes it compile a whole loop as one function. JAX 0.10 then fails to
+compile if the loop holds a LAPACK call, a product of two matrices from 8×8 up, or a reduction over 4,096
+entries or more; element-wise work, matrix-vector products, slices, `cond` and nested loops are safe. So
+the hint is for the library's own code alone, and no transformation may reach inside it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+try:
+    from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined]
+except ImportError:  # JAX 0.10
+    from jax.experimental.scheduling_groups import xla_metadata_call  # type: ignore[no-redef]
+
+Function = Callable[..., Any]
+
+
+def one_kernel(function: Function) -> Function:
+    """Ask XLA to compile `function` as one kernel. Only for use inside the `cpu` argument of `tuned`."""
+    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+
+
+def member_by_member(function: Function, batched: tuple[Any, ...]) -> Function:
+    """`vmap` as a loop. `batched` has the structure of the arguments, and marks the leaves to map over."""
+    flags = jax.tree.leaves(batched)
+
+    def mapped(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+
+        def member(own: list[Any]) -> Any:
+            merged = [shared if leaf is None else leaf for leaf, shared in zip(own, leaves, strict=True)]
+            return function(*structure.unflatten(merged))
+
+        return lax.map(member, [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)])
+
+    return mapped
+
+
+def batch_axes(batched: Any) -> Any:
+    """The `in_axes` for `vmap` that a pytree of flags describes."""
+    return jax.tree.map(lambda flag: 0 if flag else None, batched)
+
+
+def tuned(
+    plain: Function,
+    cpu: Function,
+    batch_cpu: Callable[[tuple[Any, ...]], Function] | None = None,
+) -> Function:
+    """One function with two schedules: `cpu` on a CPU, and `plain` on accelerators and for derivatives.
+
+    Under `vmap` a CPU runs `batch_cpu(batched)`, by default `cpu` on one member after another. The
+    functions must take every array as an argument, and close over none.
+    """
+
+    @custom_vmap
+    def by_platform(*args: Any) -> Any:
+        return lax.platform_dependent(*args, cpu=cpu, default=plain)
+
+    @by_platform.def_vmap
+    def batch(size: int, flags: list[Any], *args: Any) -> tuple[Any, Any]:
+        batched = tuple(flags)
+        on_cpu = batch_cpu(batched) if batch_cpu else member_by_member(cpu, batched)
+        outputs = tuned(jax.vmap(plain, batch_axes(batched)), on_cpu)(*args)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    differentiable = jax.custom_jvp(lambda *args: by_platform(*args))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return differentiable
