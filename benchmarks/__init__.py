@@ -1,0 +1,1 @@
+"""Times jaxinf beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,52 @@
+"""Times one contender of one job, in this process: `python -m benchmarks.worker JOB CONTENDER OUTPUT`."""
+
+import resource
+import statistics
+import sys
+import time
+
+import jax
+import numpy as np
+
+from benchmarks.job import all_jobs
+
+WARM_SECONDS = 0.6
+FEWEST_CALLS = 3
+MOST_ENTRIES_COMPARED = 500_000
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def seconds(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def thinned(answer):
+    entries = np.asarray(answer).ravel()
+    if entries.size <= MOST_ENTRIES_COMPARED:
+        return entries
+    return entries[np.random.default_rng(0).integers(entries.size, size=MOST_ENTRIES_COMPARED)]
+
+
+def main(job_name, contender, output):
+    job = next(job for job in all_jobs() if job.name == job_name)
+    jax.config.update("jax_enable_x64", job.x64)
+    # Starting the compiler is no part of any library's first call.
+    jax.jit(lambda x: x + 1)(1.0).block_until_ready()
+    call = (job.ours if contender == "jaxinf" else job.peers[contender])()
+    before = peak_megabytes()
+    first = seconds(call)
+    warm = []
+    while len(warm) < FEWEST_CALLS or sum(warm) < WARM_SECONDS:
+        warm.append(seconds(call))
+    memory = peak_megabytes() - before
+    answers = [thinned(answer) for answer in jax.tree.leaves(call())]
+    np.savez(output, *answers, figures=[first, statistics.median(warm), memory])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
