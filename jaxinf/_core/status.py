@@ -25,8 +25,9 @@ class Status(enum.IntEnum):
 
     MAX_ITERATIONS = 1, "the solver reached max_iterations before it converged"
     NONFINITE_RESIDUAL = 2, "the residual is NaN or infinite at x0"
-    NONFINITE_JACOBIAN = 3, "the Jacobian of the residual is NaN or infinite"
-    STALLED = 4, "no step lowers the cost, although the point is not stationary"
+    NONFINITE_JACOBIAN = 3, "the Jacobian of the residual is NaN or infinite at x0"
+    STALLED = 4, "no step lowers the cost, although the point is not a minimum: is the residual smooth there?"
+    SADDLE_POINT = 5, "the gradient vanishes at a saddle point or a maximum of the cost: start elsewhere"
 
     IMPOSSIBLE_OBSERVATIONS = 10, "the observations have probability zero under the model"
     OVERFLOW = 11, "a mean or a variance grew past the range of the dtype"

@@ -1,0 +1,119 @@
+"""From the pytrees that users pass to `least_squares` to flat vectors and the arguments of a jitted function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinf._core.arguments import as_array, as_float
+
+_NUMBER = int | float | np.number | np.bool_
+_READY_TO_TRACE = jax.Array | np.number | np.bool_ | float | complex
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves and the structure of a pytree in which a list of numbers is one leaf."""
+    return jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    """Whether a list is an array written out, as `[1, 2]` and `[[1.0], [2.0]]` are, or a container."""
+    if type(node) is not list or not node:
+        return False
+    if type(node[0]) is list:
+        return all(_is_list_of_numbers(row) and len(row) == len(node[0]) for row in node)
+    return all(isinstance(x, _NUMBER) or (isinstance(x, jax.Array) and x.ndim == 0) for x in node)
+
+
+class _ByIdentity:
+    """A hashable stand-in for an object that has no hash."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+class Skeleton(NamedTuple):
+    """All of a pytree but its arrays. It can be a static argument."""
+
+    structure: Any
+    others: tuple[Any, ...]  # for each leaf: None if it is an array, else its type (1 equals True) and itself
+
+    def filled(self, arrays: list[Any]) -> Any:
+        """The pytree that `split` took apart."""
+        leaves = [array if other is None else other[1] for array, other in zip(arrays, self.others, strict=True)]
+        return self.structure.unflatten(x.value if isinstance(x, _ByIdentity) else x for x in leaves)
+
+
+def split(leaves: list[Any], structure: Any, dtype: np.dtype) -> tuple[list[Any], Skeleton]:
+    """Take the arrays out of `args`. Python integers stay behind, since a function may use them as sizes."""
+    arrays = [_as_data(leaf, dtype) for leaf in leaves]
+    others = [
+        (type(leaf), _hashable(leaf)) if array is None else None
+        for leaf, array in zip(leaves, arrays, strict=True)
+    ]
+    return arrays, Skeleton(structure, tuple(others))
+
+
+def _as_data(leaf: Any, dtype: np.dtype) -> Any:
+    """The leaf as something to trace, or None if it is not numerical data."""
+    if type(leaf) is np.ndarray:
+        return leaf if leaf.dtype.kind not in "OUSMm" else None
+    if isinstance(leaf, _READY_TO_TRACE):
+        return leaf
+    if type(leaf) is list:
+        array = as_array(leaf, "args")
+        return array.astype(dtype) if array.dtype.kind == "f" else array
+    if isinstance(leaf, np.ndarray) or (hasattr(leaf, "to_numpy") and not isinstance(leaf, type)):
+        return as_array(leaf, "args")
+    return None
+
+
+def _hashable(value: Any) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        return _ByIdentity(value)
+    return value
+
+
+def as_start(leaves: list[Any], dtype: np.dtype) -> list[Any]:
+    """The leaves of `x0` as floating-point arrays."""
+    start = [as_float(leaf, "x0", dtype) for leaf in leaves]
+    if not any(leaf.size for leaf in start):
+        raise ValueError("x0 holds no numbers: expected at least one parameter")
+    return start
+
+
+def unravel(vector: Array, like: list[Any], structure: Any) -> Any:
+    """The pytree whose leaves have the shapes of `like` and the entries of `vector`."""
+    pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in like[:-1]], dtype=int))
+    return structure.unflatten(piece.reshape(leaf.shape) for piece, leaf in zip(pieces, like, strict=True))
+
+
+def as_residual_vector(output: Any, dtype: np.dtype) -> Array:
+    """What a residual returned, as one real vector. A complex entry counts as two."""
+    parts: list[Any] = []
+    for leaf in jax.tree.leaves(output):
+        is_complex = isinstance(leaf, jax.Array) and jnp.iscomplexobj(leaf)
+        parts += [leaf.real, leaf.imag] if is_complex else [leaf]
+    parts = [as_float(part, "what residual returned", dtype) for part in parts]
+    if not any(part.size for part in parts):
+        raise ValueError(f"residual returned {output!r}: expected at least one number")
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
+def expect_callable(residual: Callable[..., Any], args: Any) -> None:
+    """Raise `ValueError` unless `residual(x, *args)` makes sense."""
+    if not callable(residual):
+        raise ValueError(f"residual is of type {type(residual).__name__}: expected a function of (x, *args)")
+    if not isinstance(args, tuple):
+        raise ValueError(f"args is of type {type(args).__name__}: expected a tuple, such as args=(data,)")

@@ -1,0 +1,138 @@
+"""Step rules: how to minimise the linear model within the trust region |scale · step| ≤ radius."""
+
+import abc
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinf._core.records import record
+from jaxinf.linalg.qr import length
+from jaxinf.linalg.rare import rarely
+from jaxinf.nonlinear.system import DenseSystem, Vector
+
+RADIUS_SLACK = 0.1  # the radius is a guess, so a step need not meet it more closely than this
+MOST_DAMPING_TRIALS = 10
+
+
+class StepRule(abc.ABC):
+    """What the trust-region loop asks of a `method`."""
+
+    @abc.abstractmethod
+    def first_radius(self, start_size: Array, residual_norm: Array) -> Array:
+        """The radius to begin with, given |scale · x0| and |r(x0)|."""
+
+    @abc.abstractmethod
+    def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
+        """A step that lowers the model's cost within the region, given the model's own minimiser."""
+
+
+@record
+class GaussNewton(StepRule):
+    """Steps to the minimum of the linearised problem, shortened only after one of them fails.
+
+    It is the faster choice from a good start, and solves a linear problem in one step. From a poor start it
+    can stall where `LevenbergMarquardt` does not.
+
+    Example:
+        >>> from jaxinf.nonlinear import GaussNewton, least_squares
+        >>> sol = least_squares(lambda x: x**2 - 2, 1.0, method=GaussNewton())
+        >>> print(f"{sol.x:.4f}")
+        1.4142
+
+    Reference:
+        Nocedal and Wright, Numerical Optimization, 2nd edition, section 10.3.
+    """
+
+    def first_radius(self, start_size: Array, residual_norm: Array) -> Array:
+        return jnp.full_like(start_size, jnp.inf)
+
+    def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
+        def shortest() -> Vector:
+            return system.damped(_least_damping(radius), scale).gauss_newton_step()
+
+        step = rarely(system.is_deficient, shortest, gauss_newton)
+        return _shortened(step, _extent(system, step, scale), radius / system.residual_norm)
+
+
+class _Search(NamedTuple):
+    """The search for the damping whose step reaches the edge of the region."""
+
+    step: Vector
+    damping: Array  # the next to try, between `lower` and `upper`
+    lower: Array
+    upper: Array
+    done: Array
+    trials: Array
+
+
+@record
+class LevenbergMarquardt(StepRule):
+    """The Gauss-Newton step where it lies in the trust region, and otherwise a damped step to the edge.
+
+    Each parameter is damped in proportion to the largest norm that its column of the Jacobian has had, so
+    the steps are the same in any units. This is the default method.
+
+    Example:
+        >>> from jaxinf.nonlinear import LevenbergMarquardt, least_squares
+        >>> valley = lambda x: (10 * (x[1] - x[0] ** 2), 1 - x[0])
+        >>> least_squares(valley, [-1.2, 1.0], method=LevenbergMarquardt()).x.round(4).tolist()
+        [1.0, 1.0]
+
+    Reference:
+        Moré, The Levenberg-Marquardt algorithm: implementation and theory, 1978.
+    """
+
+    def first_radius(self, start_size: Array, residual_norm: Array) -> Array:
+        # A first step longer than x0 tends to land on a plateau. A start at or near zero sets no such limit.
+        return jnp.where(start_size > 1e-3 * residual_norm, start_size, residual_norm)
+
+    def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
+        edge = radius / system.residual_norm
+        least = _least_damping(radius)
+
+        def assess(model: DenseSystem, step: Vector, search: _Search) -> _Search:
+            """Newton's method on 1 / |step|, which is almost linear in the damping, within a bracket."""
+            extent = _extent(system, step, scale)
+            is_short = extent <= (1 + RADIUS_SLACK) * edge
+            done = is_short & ((extent >= (1 - RADIUS_SLACK) * edge) | (search.damping <= least))
+            lower = jnp.where(is_short, search.lower, search.damping)
+            upper = jnp.where(is_short, search.damping, search.upper)
+            direction = scale * step / system.residual_norm / extent
+            newton = search.damping + (extent / edge - 1) / model.inverse_form(direction, scale)
+            between = jnp.maximum(1e-3 * upper, jnp.sqrt(lower) * jnp.sqrt(upper))
+            damping = jnp.where((lower < newton) & (newton < upper), newton, between)
+            return _Search(step, damping, lower, upper, done, search.trials + 1)
+
+        def refine(search: _Search) -> _Search:
+            model = system.damped(search.damping, scale)
+            return assess(model, model.gauss_newton_step(), search)
+
+        def goes_on(search: _Search) -> Array:
+            return ~search.done & (search.trials <= MOST_DAMPING_TRIALS)
+
+        zero, upper = jnp.zeros_like(edge), length(system.gradient(scale)) / edge
+        start = _Search(gauss_newton, zero, zero, upper, jnp.array(False), jnp.int32(0))
+        search = assess(system, gauss_newton, start)
+        # Without full rank the model has many minimisers, and a trace of damping picks the shortest.
+        search = search._replace(
+            damping=jnp.where(system.is_deficient, least, search.damping),
+            upper=upper,
+            done=(search.done & ~system.is_deficient) | ~(upper > 0),
+        )
+        step = lax.while_loop(goes_on, refine, search).step
+        return _shortened(step, _extent(system, step, scale), (1 + RADIUS_SLACK) * edge)
+
+
+def _least_damping(like: Array) -> Array:
+    """Too little to slow a step down, and enough to stand out from the rounding errors of a factor."""
+    return jnp.full_like(like, jnp.finfo(like.dtype).eps ** 1.5)
+
+
+def _extent(system: DenseSystem, step: Vector, scale: Vector) -> Array:
+    """|scale · step| / |r|."""
+    return length(scale * step / system.residual_norm)
+
+
+def _shortened(step: Vector, extent: Array, limit: Array) -> Vector:
+    return step * jnp.where(extent > limit, limit / extent, 1)

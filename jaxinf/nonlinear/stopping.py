@@ -1,0 +1,120 @@
+"""When to stop. Every test compares like with like, so none depends on the units of x or of the residual."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf._core.maths import divide_or_zero
+from jaxinf._core.records import record
+from jaxinf.linalg.qr import length
+from jaxinf.nonlinear.system import DenseSystem, Vector
+
+PATIENCE = 8  # accepted steps in a row that improve on nothing
+
+
+def default_tolerance(dtype: jnp.dtype) -> float:
+    """Ten digits in float64, and nearly all that float32 has."""
+    return 1e-10 if jnp.finfo(dtype).bits > 32 else 1e-6
+
+
+@record
+class Progress:
+    """The best that the solver has reached, by three measures, and how long ago.
+
+    Near a minimum the cost no longer shows progress. The Gauss-Newton step still does, unless the Jacobian
+    loses rank there, and then the gradient does.
+    """
+
+    reach: Vector  # the largest magnitude that each parameter has had
+    residual_norm: Array
+    step: Array
+    gradient: Array
+    idle: Array
+
+    @classmethod
+    def at(cls, x0: Vector) -> Self:
+        """No progress yet."""
+        nothing = jnp.full((), jnp.inf, x0.dtype)
+        return cls(jnp.abs(x0), nothing, nothing, nothing, jnp.int32(0))
+
+    def after(
+        self,
+        x: Vector,
+        system: DenseSystem,
+        gauss_newton: Vector,
+        scale: Vector,
+        accepted: Array,
+        is_unresolved: Array,
+    ) -> "Progress":
+        """The record after one more iteration, which ended at `x`."""
+        reach = jnp.maximum(self.reach, jnp.abs(x))
+        step = jnp.max(divide_or_zero(jnp.abs(gauss_newton), reach))
+        gradient = jnp.max(jnp.abs(system.gradient(scale))) * system.residual_norm
+        lower_cost = system.residual_norm * (1 + cost_resolution(x, system)) < self.residual_norm
+        improved = lower_cost | (step < 0.9 * self.step) | (gradient < 0.9 * self.gradient)
+        return Progress(
+            reach,
+            jnp.where(lower_cost, system.residual_norm, self.residual_norm),
+            jnp.where(lower_cost | (step < 0.9 * self.step), step, self.step),
+            jnp.where(lower_cost | (gradient < 0.9 * self.gradient), gradient, self.gradient),
+            jnp.where(improved, 0, self.idle + accepted.astype(jnp.int32)),
+        )
+
+    def is_negligible(self, x: Vector, step: Vector, tolerance: Array | float) -> Array:
+        """Whether a step is within a relative tolerance of every parameter.
+
+        A parameter that tends to zero never meets a relative tolerance, so it counts as zero once it has
+        shrunk by eps².
+        """
+        eps = jnp.finfo(x.dtype).eps
+        return jnp.all(jnp.abs(step) <= tolerance * jnp.abs(x) + eps**2 * self.reach)
+
+    def has_stalled(self, x: Vector, next_step: Vector) -> Array:
+        """Whether further iterations would achieve nothing."""
+        is_lost = self.is_negligible(x, next_step, jnp.finfo(x.dtype).eps / 2)
+        return is_lost | ~jnp.all(jnp.isfinite(next_step)) | (self.idle >= PATIENCE)
+
+
+@record
+class Stopping:
+    """The user's limits on a solve."""
+
+    tolerance: Array
+    max_iterations: Array
+
+    def has_converged(
+        self, x: Vector, system: DenseSystem, gauss_newton: Vector, progress: Progress, reducible_before: Array
+    ) -> Array:
+        """Whether the undamped step shows x to be stationary. A damped step can be short anywhere."""
+        eps = jnp.finfo(x.dtype).eps
+        reducible = system.reducible
+        # A small step alone would stop early far from the origin, and a small angle alone where one large
+        # residual hides the others.
+        is_small = progress.is_negligible(x, gauss_newton, self.tolerance)
+        meets_tolerance = is_small & (reducible <= jnp.maximum(self.tolerance, rounding(x, system)))
+        is_noise = (
+            (reducible <= 2 * rounding(x, system))
+            & (reducible >= reducible_before / 2)
+            & jnp.all(jnp.abs(gauss_newton) <= jnp.sqrt(eps) * progress.reach)
+        )
+        return meets_tolerance | is_noise | progress.is_negligible(x, gauss_newton, eps)
+
+
+def rounding(x: Vector, system: DenseSystem) -> Array:
+    """How far rounding x and the residual to the dtype moves the residual, as a fraction of |r|."""
+    return jnp.finfo(x.dtype).eps * (1 + jnp.sum(jnp.abs(x) * system.sensitivity()))
+
+
+def cost_resolution(x: Vector, system: DenseSystem) -> Array:
+    """The least change of the cost to be believed, as a fraction of |r|².
+
+    The margin is for cancellation inside the residual, which cannot be seen from outside.
+    """
+    return rounding(x, system) * jnp.finfo(x.dtype).eps ** -0.2
+
+
+def safe_length(vector: Array) -> Array:
+    """The Euclidean norm of a vector that has units, and so may have squares out of range."""
+    peak = jnp.max(jnp.abs(vector))
+    return peak * length(divide_or_zero(vector, peak))

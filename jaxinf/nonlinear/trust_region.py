@@ -1,0 +1,105 @@
+"""The trust-region iteration, as a pure update of its state. It never calls the residual itself.
+
+An iteration evaluates the residual and its Jacobian at one trial point. A rejected step is an iteration like
+any other, and so is the evaluation of the start, so the compiled loop holds the user's function once.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf._core.maths import divide_or_zero, select
+from jaxinf._core.records import record
+from jaxinf._core.status import Status
+from jaxinf.nonlinear.steps import StepRule
+from jaxinf.nonlinear.stopping import Progress, Stopping, cost_resolution, safe_length
+from jaxinf.nonlinear.system import DenseSystem, Vector
+
+RUNNING = -1
+LEAST_GAIN = 1e-4
+
+
+@record
+class State:
+    """Where the solver is, and where it looks next."""
+
+    x: Vector
+    system: DenseSystem  # the model at x
+    trial: Vector
+    scale: Vector  # the largest norm that each column of the Jacobian has had
+    radius: Array  # of the region, in the units of the residual
+    progress: Progress
+    iterations: Array
+    status: Array
+
+
+class Outcome(NamedTuple):
+    """What a step achieved."""
+
+    gain: Array  # the decrease of the cost, over the decrease that the model predicted
+    best_fraction: Array  # of the step, at which a parabola through the costs is lowest
+    is_unresolved: Array  # whether the change of the cost was lost in its rounding error
+
+
+def initial_state(x0: Vector, blank: DenseSystem) -> State:
+    """The state before the start is evaluated. `blank` has the shapes of a model and any values."""
+    radius = jnp.zeros((), x0.dtype)
+    progress = Progress.at(x0)
+    return State(x0, blank, x0, jnp.zeros_like(x0), radius, progress, jnp.int32(-1), jnp.int32(RUNNING))
+
+
+def advance(state: State, at_trial: DenseSystem, rule: StepRule, stopping: Stopping) -> State:
+    """Accept or reject the trial point, given the model there; then stop, or choose the next one."""
+    is_start = state.iterations < 0
+    iterations = state.iterations + 1
+    step = state.trial - state.x
+    outcome = _judge(state.x, step, state.system, at_trial)
+    accepted = is_start | (outcome.gain > LEAST_GAIN)
+    x, system = select(accepted, (state.trial, at_trial), (state.x, state.system))
+
+    scale = jnp.maximum(state.scale, system.column_norms)
+    step_size = safe_length(jnp.where(is_start, scale * x, state.scale * step))
+    first_radius = rule.first_radius(step_size, system.residual_norm)
+    radius = jnp.where(is_start, first_radius, _resized(state.radius, step_size, outcome))
+
+    gauss_newton = system.gauss_newton_step()
+    progress = state.progress.after(x, system, gauss_newton, scale, accepted, outcome.is_unresolved)
+    converged = stopping.has_converged(x, system, gauss_newton, progress, state.system.reducible)
+    next_step = rule.step(system, gauss_newton, scale, radius)
+    endings = [
+        (~jnp.isfinite(system.residual_norm), Status.NONFINITE_RESIDUAL),
+        (~jnp.all(jnp.isfinite(system.column_norms)), Status.NONFINITE_JACOBIAN),
+        (converged, Status.SUCCESS),
+        (progress.has_stalled(x, next_step), Status.STALLED),
+        (iterations >= stopping.max_iterations, Status.MAX_ITERATIONS),
+    ]
+    status = jnp.int32(RUNNING)
+    for holds, ending in reversed(endings):
+        status = jnp.where(holds, jnp.int32(ending), status)
+    return State(x, system, x + next_step, scale, radius, progress, iterations, status)
+
+
+def _judge(x: Vector, step: Vector, here: DenseSystem, there: DenseSystem) -> Outcome:
+    """Compare the change of the cost with the model's prediction, both as fractions of |r|²."""
+    slope, curvature = here.along(step)
+    predicted = -slope - curvature / 2
+    ratio = there.residual_norm / here.residual_norm
+    measured = (1 - ratio) * (1 + ratio) / 2
+    # Costs locate a minimum only to √eps. Closer in, the slopes at both ends of the step still give the
+    # change of the cost, by the trapezoid rule.
+    is_unresolved = jnp.maximum(jnp.abs(measured), predicted) <= cost_resolution(x, here)
+    integrated = -(slope + there.along(step)[0] * ratio**2) / 2
+    decrease = jnp.where(is_unresolved, integrated, measured)
+    # A trial point outside the residual's domain is a bad step, not a failed solve.
+    is_usable = jnp.isfinite(decrease) & jnp.all(jnp.isfinite(there.column_norms)) & (predicted > 0)
+    gain = jnp.where(is_usable, decrease / predicted, -jnp.inf)
+    best_fraction = jnp.where(is_usable, divide_or_zero(slope, 2 * (decrease + slope)), 0.25)
+    return Outcome(gain, best_fraction, is_unresolved)
+
+
+def _resized(radius: Array, step_size: Array, outcome: Outcome) -> Array:
+    """The next radius: smaller after a poor step, larger after one that went as predicted."""
+    shrunk = jnp.minimum(step_size, radius) * jnp.clip(outcome.best_fraction, 0.1, 0.5)
+    grown = step_size * jnp.where(jnp.abs(outcome.gain - 1) < 0.01, 10, 2).astype(radius.dtype)
+    return jnp.where(outcome.gain < 0.25, shrunk, jnp.where(outcome.gain > 0.75, grown, radius))

@@ -1,0 +1,68 @@
+"""A second look at the endings that the linear model cannot decide.
+
+The model takes a saddle point for a minimum, and it does not recognise a minimum at which the Jacobian loses
+rank or the residual is mostly rounding error. Such endings are rare, so the exact Hessian is affordable.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf._core.maths import divide_or_zero, matmul
+from jaxinf._core.status import Status
+from jaxinf.linalg.qr import length
+from jaxinf.linalg.rare import rarely
+from jaxinf.nonlinear.problem import Problem
+from jaxinf.nonlinear.stopping import cost_resolution, rounding
+from jaxinf.nonlinear.trust_region import State
+
+PROBE_LENGTH = 32
+
+
+def final_status(problem: Problem, state: State) -> Array:
+    """The status to report for the state in which the loop ended."""
+    converged = state.status == int(Status.SUCCESS)
+    # Descent ends at a saddle only if it began there, or if a symmetry, which also costs rank, led it there.
+    may_be_saddle = state.system.is_deficient | (state.iterations == 0)
+    fits_exactly = (state.system.residual_norm == 0) | (rounding(state.x, state.system) > 0.1)
+    is_doubtful = (state.status == int(Status.STALLED)) | (converged & may_be_saddle & ~fits_exactly)
+    return rarely(is_doubtful, lambda: _examine(problem, state), state.status)
+
+
+def _examine(problem: Problem, state: State) -> Array:
+    curves_down, newton_decrease = _second_order_model(problem, state)
+    converged = state.status == int(Status.SUCCESS)
+    is_stationary = converged | (newton_decrease <= cost_resolution(state.x, state.system))
+    if_stationary = jnp.where(curves_down, jnp.int32(Status.SADDLE_POINT), jnp.int32(Status.SUCCESS))
+    status = jnp.where(is_stationary, if_stationary, jnp.int32(Status.STALLED))
+    return jnp.where(~converged & _is_held_by_noise(problem, state), jnp.int32(Status.SUCCESS), status)
+
+
+def _second_order_model(problem: Problem, state: State) -> tuple[Array, Array]:
+    """Whether the cost curves down in some direction, and what a Newton step would gain, over |r|²."""
+    x, norm = state.x, state.system.residual_norm
+    eps = jnp.finfo(x.dtype).eps
+    # A parameter with no effect so far has no scale either. The diagonal scaling below removes this choice.
+    scale = jnp.where(state.scale > 0, state.scale, norm)
+
+    def gradient(x: Array) -> Array:
+        return problem.pull_back(x, problem.residual(x) / norm) / scale
+
+    hessian = jax.vmap(lambda direction: jax.jvp(gradient, (x,), (direction,))[1])(jnp.diag(norm / scale))
+    size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diagonal(hessian)), (state.system.column_norms / scale) ** 2))
+    size = jnp.where(size > 0, size, 1)
+    curvatures, axes = jnp.linalg.eigh(hessian / size[:, None] / size[None, :])
+    slopes = matmul(state.system.gradient(scale) / size, axes)
+    largest = jnp.max(jnp.abs(curvatures))
+    decrease = jnp.sum(divide_or_zero(slopes**2, jnp.maximum(jnp.abs(curvatures), eps * largest))) / 2
+    is_stuck = (largest == 0) & jnp.any(slopes != 0)
+    return curvatures[0] < -(eps ** (1 / 3)) * largest, jnp.where(is_stuck, jnp.inf, decrease)
+
+
+def _is_held_by_noise(problem: Problem, state: State) -> Array:
+    """Whether the model is right over a distance far beyond its minimum, so only noise can have failed it."""
+    system = state.system
+    step = system.gauss_newton_step() * PROBE_LENGTH / jnp.sqrt(system.reducible)
+    residual, predicted = jax.jvp(problem.residual, (state.x,), (step,))
+    error = problem.residual(state.x + step) - residual - predicted
+    return length(error / system.residual_norm) < 0.1 * length(predicted / system.residual_norm)
