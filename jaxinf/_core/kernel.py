@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
@@ -24,7 +25,22 @@ Function = Callable[..., Any]
 
 def one_kernel(function: Function) -> Function:
     """Ask XLA to compile `function` as one kernel. Only for use inside the `cpu` argument of `tuned`."""
-    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+
+    # JAX 0.10 aborts the process if its optimiser leaves a kernel with a parameter that nothing reads. So
+    # empty arrays are not passed, the barrier keeps constants from being folded in, and each is touched.
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+
+        @jax.jit
+        def kernel(passed: list[Any]) -> Any:
+            pairs = zip(leaves, passed, strict=True)
+            own = [jnp.zeros(leaf.shape, leaf.dtype) if value is None else value for leaf, value in pairs]
+            return function(*structure.unflatten(own)), jax.tree.map(lambda x: x.ravel()[0], passed)
+
+        passed = lax.optimization_barrier([leaf if jnp.size(leaf) else None for leaf in leaves])
+        return xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")(passed)[0]
+
+    return call
 
 
 def member_by_member(function: Function, batched: tuple[Any, ...]) -> Function:
