@@ -38,7 +38,8 @@ def one_kernel(function: Function) -> Function:
             return function(*structure.unflatten(own)), jax.tree.map(lambda x: x.ravel()[0], passed)
 
         passed = lax.optimization_barrier([leaf if jnp.size(leaf) else None for leaf in leaves])
-        return xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")(passed)[0]
+        results, touched = xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")(passed)
+        return jax.tree.map(lambda result: lax.optimization_barrier((result, touched))[0], results)
 
     return call
 
