@@ -122,7 +122,7 @@ def cuthbert(problem):
 
         times = jnp.arange(len(ys))
         method = kalman.build_filter(
-            lambda: (mean, root_p), dynamics, lambda t: (h, jnp.zeros(len(h)), root_r, ys[t])
+            mean, root_p, dynamics, lambda t: (h, jnp.zeros(len(h)), root_r, ys[t])
         )
         states = cuthbert.filter(method, times, method.init_prepare())
         log_likelihood = states.log_normalizing_constant[-1]

@@ -1,11 +1,30 @@
 """The loop over time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax import lax
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.maths import select
+
+
+def at(tree: Any, index: Array | int) -> Any:
+    """`leaf[index]` for each leaf, without the cost of wrapping negative indices."""
+    if isinstance(index, int):
+        return jax.tree.map(lambda leaf: lax.index_in_dim(leaf, index, 0, False), tree)
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
+
+
+def put(tree: Any, index: Array, values: Any) -> Any:
+    """`leaf.at[index].set(value)` for each leaf, as a slice update that a loop does in place."""
+
+    def update(leaf: Array, value: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(leaf, value, index, 0, allow_negative_indices=False)
+
+    return jax.tree.map(update, tree, values)
 
 
 def scan(

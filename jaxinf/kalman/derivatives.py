@@ -1,0 +1,59 @@
+"""The tasks of `jaxinf.kalman.schedule`, with their derivative rules. A failed problem has zero derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.maths import select
+from jaxinf._core.status import Status
+from jaxinf.kalman.model import Problem
+from jaxinf.kalman.schedule import Outcome, Task, run
+from jaxinf.kalman.tangent import filter_steps, filtered_moments, smoothed_moments, total_log_likelihood
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def infer(task: Task, problem: Problem) -> Outcome:
+    """Do a task, differentiably to any order."""
+    return run(task, problem)
+
+
+def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
+    (problem,), (direction,) = primals, tangents
+    no_tangent = np.zeros((), jax.dtypes.float0)
+    if task == "likelihood":
+        log_likelihood, status, gradient = infer("score", problem)
+        change = _inner_product(gradient, _used_part(direction, problem, status))
+        return Outcome(log_likelihood, status, None), Outcome(change, no_tangent, None)
+
+    outcome = infer(task, problem)
+    guide = run("guide", lax.stop_gradient(problem)).values
+
+    def twin(problem: Problem) -> tuple[Array, Any]:
+        # All zeros, with nothing observed, is a problem whose every derivative is finite.
+        harmless = jax.tree.map(jnp.zeros_like, problem)
+        problem = select(outcome.status == Status.SUCCESS.value, problem, harmless)
+        if task == "score":
+            return jax.value_and_grad(lambda p: total_log_likelihood(filter_steps(p, guide)))(problem)
+        steps = filter_steps(problem, guide)
+        return total_log_likelihood(steps), (filtered_moments if task == "filter" else smoothed_moments)(steps)
+
+    change, values = jax.jvp(twin, (problem,), (direction,))[1]
+    return outcome, Outcome(change, no_tangent, values)
+
+
+infer.defjvp(_infer_jvp)
+
+
+def _used_part(direction: Problem, problem: Problem, status: Array) -> Problem:
+    """The direction without the entries that the answer ignores, which may well be NaN."""
+    direction = direction._replace(observations=jnp.where(jnp.isnan(problem.observations), 0, direction.observations))
+    return jax.tree.map(lambda leaf: jnp.where(status == Status.SUCCESS.value, leaf, 0), direction)
+
+
+def _inner_product(a: Any, b: Any) -> Array:
+    return sum(jnp.sum(x * y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))

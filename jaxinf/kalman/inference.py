@@ -1,0 +1,79 @@
+"""Filtering, smoothing and the likelihood of a linear-Gaussian state-space model."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxinf._core.arguments import as_mask, blank_masked, expect_series
+from jaxinf._core.records import record
+from jaxinf._core.status import Check, Result, refuse_invalid
+from jaxinf.kalman.derivatives import infer
+from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized
+from jaxinf.kalman.schedule import Outcome, Task
+from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
+
+
+@record
+class FilteredStates(Result):
+    """The Gaussian p(x[t] | y[..t]) at each step, and log p(y)."""
+
+    mean: Float[Array, "time state"]
+    cov: Float[Array, "time state state"]
+    log_likelihood: Float[Array, ""]
+    status: Array
+
+
+@record
+class SmoothedStates(Result):
+    """The Gaussian p(x[t] | y) at each step, and log p(y). `lag_one_cov[t]` is Cov(x[t + 1], x[t] | y)."""
+
+    mean: Float[Array, "time state"]
+    cov: Float[Array, "time state state"]
+    lag_one_cov: Float[Array, "time-1 state state"]
+    log_likelihood: Float[Array, ""]
+    status: Array
+
+
+def filter(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> FilteredStates:
+    """The Kalman filter. See `jaxinf.filter`."""
+    log_likelihood, status, (mean, cov) = _call("filter", model, observations, inputs, mask)
+    return FilteredStates(mean, cov, log_likelihood, status)
+
+
+def smooth(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> SmoothedStates:
+    """The Rauch-Tung-Striebel smoother. See `jaxinf.smooth`."""
+    log_likelihood, status, (mean, cov, lag_one_cov) = _call("smooth", model, observations, inputs, mask)
+    return SmoothedStates(mean, cov, lag_one_cov, log_likelihood, status)
+
+
+def log_likelihood(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
+    """log p(observations), in memory that does not grow with the state. See `jaxinf.log_likelihood`."""
+    return _call("likelihood", model, observations, inputs, mask).log_likelihood
+
+
+def _call(task: Task, model: LinearGaussianSSM, observations: Any, inputs: Any, mask: Any) -> Outcome:
+    model, data = as_arrays(model, observations=observations, inputs=inputs)
+    expect_series(data["observations"])
+    arguments = model, data["observations"], data["inputs"], as_mask(mask, data["observations"])
+    outcome = _infer(task, *arguments)
+
+    def checks() -> list[Check]:
+        problem = _problem(*arguments)
+        return factorized(problem.model)[1] + data_checks(problem.observations, problem.inputs)
+
+    refuse_invalid(outcome, outcome.status, checks)
+    return outcome
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _infer(task: Task, model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Outcome:
+    return infer(task, _problem(model, observations, inputs, mask))
+
+
+def _problem(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Problem:
+    model, inputs = with_all_axes(model, len(observations), inputs)
+    return Problem(model, observations_by_coordinate(blank_masked(observations, mask), model), inputs)

@@ -1,0 +1,107 @@
+"""The linear-Gaussian state-space model, and the checks on its shapes and values."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.arguments import as_array, as_float, as_mask, expect_series, float_dtype
+from jaxinf._core.loop import at
+from jaxinf._core.maths import matmul
+from jaxinf._core.records import record
+from jaxinf._core.status import Check, Status
+from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
+from jaxinf.linalg.factor import factorize
+
+
+@record
+class LinearGaussianSSM:
+    """x[0] ~ initial, x[t] ~ transition(x[t − 1], inputs[t]), y[t] ~ emission(x[t], inputs[t]).
+
+    The prior is on the first observed state, so T observations have T − 1 transitions. Any covariance may
+    be singular. Reference: Bishop, Pattern Recognition and Machine Learning, section 13.3.
+
+    >>> import jaxinf as ji
+    >>> level = ji.LinearGaussianSSM(
+    ...     initial=ji.Gaussian(0.0, 1.0),
+    ...     transition=ji.LinearGaussian(1.0, 1.0),
+    ...     emission=ji.LinearGaussian(1.0, 1.0),
+    ... )
+    >>> print(ji.filter(level, [1.0, 3.0]).mean.ravel().round(3))
+    [0.5 2. ]
+    """
+
+    initial: Gaussian
+    transition: LinearGaussian
+    emission: LinearGaussian
+
+
+class Problem(NamedTuple):
+    """A model with its data, all as arrays of one dtype with every axis present. NaN marks a gap."""
+
+    model: LinearGaussianSSM
+    observations: Array
+    inputs: Array | None
+
+
+def is_varying(parameter: Any) -> bool:
+    """Whether a parameter is marked as varying with time."""
+    return isinstance(parameter, TimeVarying)
+
+
+def map_parameters(constant: Callable[..., Any], varying: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Map one function over the constant parameters of a pytree, and another over the stacked values."""
+
+    def apply(parameter: Any, *rest: Any) -> Any:
+        return varying(parameter.values, *rest) if is_varying(parameter) else constant(parameter, *rest)
+
+    return jax.tree.map(apply, tree, *others, is_leaf=is_varying)
+
+
+def at_step(tree: Any, t: Array) -> Any:
+    """The parameters in force at step t. Past the end they repeat, so the last step has a transition too."""
+
+    def pick(values: Any) -> Any:
+        return at(jax.tree.map(lambda v: v if len(v) else jnp.zeros((1, *v.shape[1:]), v.dtype), values), t)
+
+    return map_parameters(lambda parameter: parameter, pick, tree)
+
+
+def mean_given(conditional: LinearGaussian, state: Array, inputs: Array | None) -> Array:
+    """matrix x + bias + input_matrix u, for one step."""
+    mean = matmul(conditional.matrix, state)
+    if conditional.bias is not None:
+        mean += conditional.bias
+    if conditional.input_matrix is not None and inputs is not None:
+        mean += matmul(conditional.input_matrix, inputs)
+    return mean
+
+
+def factorized(model: LinearGaussianSSM) -> tuple[LinearGaussianSSM, list[Check]]:
+    """The model with a `Factor` in place of each covariance, and the checks on all of its values."""
+    parts, checks = {}, []
+    statuses = Status.INVALID_INITIAL, Status.INVALID_TRANSITION, Status.INVALID_EMISSION
+    for (name, part), status in zip(vars(model).items(), statuses, strict=True):
+        for field, parameter in vars(part).items():
+            message = f"{name}.{field} has a NaN or infinite entry"
+            checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
+        factor, valid = lax.map(factorize, part.cov.values) if is_varying(part.cov) else factorize(part.cov)
+        message = f"{name}.cov is not a covariance: expected a symmetric matrix with no negative variance"
+        checks.append(Check(valid, status, f"{message} in any direction"))
+        parts[name] = dataclasses.replace(part, cov=TimeVarying(factor) if is_varying(part.cov) else factor)
+    return LinearGaussianSSM(**parts), checks
+
+
+def data_checks(observations: Array | None, inputs: Array | None) -> list[Check]:
+    """The checks on the values of the data."""
+    checks = []
+    if observations is not None:
+        message = "observations has an infinite value: mark a missing one with NaN or mask="
+        checks.append(Check(~jnp.isinf(observations), Status.INVALID_OBSERVATIONS, message))
+    if inputs is not None:
+        checks.append(Check(jnp.isfinite(inputs), Status.INVALID_INPUTS, "inputs has a NaN or infinite value"))
+    return checks
