@@ -1,0 +1,93 @@
+"""What a sequence model asks of an observation family."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxinf._core.arguments import as_float, expect_shape
+from jaxinf._core.status import Check
+
+
+class Evidence(NamedTuple):
+    """The likelihood of each state at each step, as `factor * exp(log)`.
+
+    A logarithm cannot carry the derivative of a likelihood that is exactly zero. A family that has such
+    zeros puts them in `factor`, whose value is always 0 or 1 and whose derivatives are what matters.
+    """
+
+    log: Float[Array, "time state"]
+    factor: Float[Array, "time state"] | None = None
+
+    def merged(self) -> Float[Array, "time state"]:
+        """The log-likelihoods, with -inf at the zeros."""
+        if self.factor is None:
+            return self.log
+        zero = self.factor < 0.5
+        return jnp.where(zero, -jnp.inf, self.log + (self.factor - 1))
+
+
+class Emission(abc.ABC):
+    """The base of the observation families. Each is a record whose fields are arrays, state first.
+
+    Its methods see observations as a (time, coordinate) array, with NaN where a value is missing.
+    """
+
+    def as_arrays(self, dtype: np.dtype) -> Self:
+        """The same family, with every field an array of the given dtype."""
+        record: Any = self
+        names = [field.name for field in dataclasses.fields(record)]
+        arrays = {name: as_float(getattr(self, name), f"emission.{name}", dtype) for name in names}
+        return dataclasses.replace(record, **arrays)
+
+    @abc.abstractmethod
+    def coordinates(self, states: int) -> int:
+        """The size of one observation. Raises `ValueError` unless the fields suit that many states."""
+
+    @abc.abstractmethod
+    def parameter_checks(self) -> list[Check]:
+        """The conditions on the values of the fields."""
+
+    @abc.abstractmethod
+    def observation_checks(self, observations: Float[Array, "time coordinate"]) -> list[Check]:
+        """The conditions on the observations."""
+
+    @abc.abstractmethod
+    def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
+        """The likelihoods of the observations. A missing value has likelihood one."""
+
+    @abc.abstractmethod
+    def sample(self, key: Array, states: Array) -> Array:
+        """One observation for each of `states`."""
+
+
+def independent_coordinates(parameter: Array, name: str, states: int) -> int:
+    """The number of coordinates of a parameter that has shape (state,) or (state, coordinate)."""
+    if parameter.ndim not in (1, 2) or 0 in parameter.shape:
+        raise ValueError(f"{name} has shape {parameter.shape}: expected (states,) or (states, coordinates)")
+    expect_shape(parameter, name, (states, *parameter.shape[1:]), f"the model has {states} states")
+    return parameter.shape[1] if parameter.ndim == 2 else 1
+
+
+def by_coordinate(parameter: Array) -> Float[Array, "coordinate 1 state"]:
+    """A parameter of independent coordinates, laid out to broadcast against `split_missing`'s arrays."""
+    return parameter.reshape(len(parameter), -1).T[:, None, :]
+
+
+def split_missing(
+    observations: Float[Array, "time coordinate"],
+) -> tuple[Float[Array, "coordinate time 1"], Bool[Array, "coordinate time 1"]]:
+    """The values, with zero for NaN so that derivatives stay finite, and where they are missing."""
+    values = observations.T[:, :, None]
+    missing = jnp.isnan(values)
+    return jnp.where(missing, 0, values), missing
+
+
+def is_whole_or_missing(observations: Array, below: float) -> Array:
+    """Where an observation is NaN, or an integer from zero to just under `below`."""
+    whole = (observations >= 0) & (observations < below) & (observations == jnp.floor(observations))
+    return whole | jnp.isnan(observations)

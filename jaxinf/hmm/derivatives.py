@@ -1,0 +1,72 @@
+"""The forward-backward routines, with their derivative rules.
+
+The derivative of a log-likelihood is always its score, from the same fast recursions. The derivatives of
+probabilities, and so all second derivatives, come from `multilinear`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf.emissions import Evidence
+from jaxinf.hmm import forward_backward, multilinear
+from jaxinf.hmm.chain import Chain, as_chain
+from jaxinf.hmm.forward_backward import Marginals, Score
+from jaxinf.hmm.model import HMM
+
+Routine = Callable[[Chain], tuple[Array, Any]]
+
+
+def _differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Routine:
+    """`values` gives a log-likelihood and more. The rest takes its derivatives from `same_values`."""
+    routine = jax.custom_jvp(values)
+
+    @routine.defjvp
+    def rule(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Any, Any]:
+        (chain,), (tangent,) = primals, tangents
+        value, rest = routine(chain)
+        score = rest if routine is _scored else _scored(chain)[1]
+        finite = jnp.isfinite(value)
+
+        def unless_failed(chain: Chain) -> Any:
+            # Impossible evidence would put NaN into the derivatives, and no later mask could take it out.
+            log, factor = chain.evidence
+            evidence = Evidence(
+                jnp.where(finite, log, 0), None if factor is None else jnp.where(finite, factor, 1)
+            )
+            outputs = same_values(chain._replace(evidence=evidence))
+            return jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), outputs)
+
+        return (value, rest), (_along(score, tangent, finite), jax.jvp(unless_failed, primals, tangents)[1])
+
+    return routine
+
+
+def _along(score: Score, tangent: Chain, finite: Array) -> Array:
+    """The change of the log-likelihood along a tangent."""
+    terms = jax.tree.map(jnp.multiply, score, Score(tangent.initial, tangent.transition, tangent.evidence))
+    return jnp.where(finite, sum(term.sum() for term in jax.tree.leaves(terms)), 0)
+
+
+_scored = _differentiable(forward_backward.scored, multilinear.scored)
+filtered = _differentiable(forward_backward.filtered, multilinear.filtered)
+
+
+def smoothed(chain: Chain, pairwise: bool) -> tuple[Array, Marginals]:
+    """The log-likelihood and the posterior."""
+    values, same_values = forward_backward.smoothed, multilinear.smoothed
+    return _differentiable(partial(values, pairwise=pairwise), partial(same_values, pairwise=pairwise))(chain)
+
+
+log_likelihood = jax.custom_jvp(forward_backward.streamed_log_likelihood)
+
+
+@log_likelihood.defjvp
+def _log_likelihood_rule(primals: tuple[HMM, Array, Array], tangents: Any) -> tuple[Array, Array]:
+    chain, tangent = jax.jvp(as_chain, primals, tangents)
+    value, score = _scored(chain)
+    return value, _along(score, tangent, jnp.isfinite(value))

@@ -1,0 +1,104 @@
+"""The model, and the checks on it and on its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxinf._core.arguments import (
+    as_float,
+    as_mask,
+    blank_masked,
+    expect_series,
+    expect_shape,
+    float_dtype,
+)
+from jaxinf._core.records import record
+from jaxinf._core.status import Check, Status, first_failure
+from jaxinf.emissions import Emission
+from jaxinf.emissions.probabilities import distribution_checks
+
+
+@record
+class HMM:
+    """A Markov chain on finitely many states, seen through an emission.
+
+    Args:
+        initial: shape (states,), the distribution of the state at the first observation.
+        transition: shape (states, states). `transition[i, j]` is the probability of moving from i to j.
+        emission: a family from `jaxinf.emissions`.
+
+    Zeros are allowed everywhere, and are exact.
+
+    >>> from jaxinf import emissions, hmm
+    >>> model = hmm.HMM(
+    ...     initial=[1.0, 0.0],
+    ...     transition=[[0.9, 0.1], [0.0, 1.0]],
+    ...     emission=emissions.Normal(means=[0.0, 5.0], variances=[1.0, 1.0]),
+    ... )
+    >>> hmm.decode(model, [0.2, -0.4, 4.6, 5.1]).states.tolist()
+    [0, 0, 1, 1]
+
+    Reference: L. Rabiner, "A tutorial on hidden Markov models", Proceedings of the IEEE 77(2), 1989.
+    """
+
+    initial: Float[Array, " state"]
+    transition: Float[Array, "state state"]
+    emission: Emission
+
+
+def as_model(model: HMM, dtype: np.dtype) -> HMM:
+    """The model with arrays of one dtype in every field. Raises `ValueError` for a wrong shape."""
+    initial = as_float(model.initial, "initial", dtype)
+    transition = as_float(model.transition, "transition", dtype)
+    if initial.ndim != 1 or initial.size == 0:
+        raise ValueError(f"initial has shape {initial.shape}: expected (states,), with at least one state")
+    states = len(initial)
+    expect_shape(transition, "transition", (states, states), f"initial has {states} states")
+    if not isinstance(model.emission, Emission):
+        raise ValueError(f"emission is {model.emission!r}: expected an instance from jaxinf.emissions")
+    emission = model.emission.as_arrays(dtype)
+    emission.coordinates(states)
+    return HMM(initial, transition, emission)
+
+
+def as_arguments(model: HMM, observations: Any, mask: Any) -> tuple[HMM, Array, Array | None]:
+    """The arguments of a verb as arrays of one dtype. Raises `ValueError` for a wrong shape."""
+    dtype = float_dtype(model, observations)
+    model, observations = as_model(model, dtype), as_float(observations, "observations", dtype)
+    expect_series(observations)
+    size = model.emission.coordinates(len(model.initial))
+    if observations.ndim > 1 or size > 1:
+        because = f"the emission takes {size} value{'s' * (size > 1)} a step"
+        expect_shape(observations, "observations", (len(observations), size), because)
+    return model, observations, as_mask(mask, observations)
+
+
+def as_series(observations: Array, mask: Array | None) -> Float[Array, "time coordinate"]:
+    """The observations as an emission takes them."""
+    return blank_masked(jnp.asarray(observations), mask).reshape(len(observations), -1)
+
+
+def checks(model: HMM, series: Array | None = None) -> Sequence[Check]:
+    """The conditions on the values in the model and in the series."""
+    return [
+        *distribution_checks(model.initial, "initial", Status.INVALID_INITIAL),
+        *distribution_checks(model.transition, "transition", Status.INVALID_TRANSITION),
+        *model.emission.parameter_checks(),
+        *([] if series is None else model.emission.observation_checks(series)),
+    ]
+
+
+def vetted(model: HMM, series: Any = None) -> tuple[Array, HMM, Any]:
+    """The status, and the model and series, with harmless stand-ins if they are invalid.
+
+    The stand-ins keep NaN out of the derivatives, and keep the rest of a batch on its fast path.
+    """
+    status = first_failure(checks(model, series))
+    valid = status == int(Status.SUCCESS)
+    model = jax.tree.map(lambda leaf: jnp.where(valid, leaf, 1), model)
+    return status, model, jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), series)

@@ -1,0 +1,151 @@
+"""Two kinds of non-negative number with one set of operations, so that each recursion is written once.
+
+`Scaled` numbers are plain floats. `Wide` ones never underflow: each has an exponent of its own. They are
+used in place of logarithms because a power of two costs a shift where `exp` costs a polynomial, and because
+a state that is a million nats behind still has all its digits. Neither kind is ever differentiated.
+"""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.maths import compensated_add, einsum, matmul
+from jaxinf._core.records import record
+from jaxinf.emissions.probabilities import is_zero
+from jaxinf.hmm.schedule import in_blocks, largest, summed
+
+
+class _Indexed:
+    def __getitem__(self, index: Any) -> Self:
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+
+@record
+class Scaled(_Indexed):
+    """Plain floats, which the recursions keep near one."""
+
+    value: Array
+
+    @classmethod
+    def of(cls, value: Array) -> Self:
+        return cls(value)
+
+    @classmethod
+    def exp(cls, log: Array) -> Self:
+        return cls(jnp.exp(log))
+
+    def real(self) -> Array:
+        return self.value
+
+    def log(self) -> Array:
+        return jnp.log(self.value)
+
+    def __mul__(self, other: Self) -> "Scaled":
+        return Scaled(self.value * other.value)
+
+    def __truediv__(self, other: Self) -> "Scaled":
+        return Scaled(self.value * (1 / other.value))
+
+    def sum(self, axis: int) -> "Scaled":
+        """The sum along an axis, which is kept."""
+        return Scaled(self.value.sum(axis, keepdims=True))
+
+    def push(self, matrix: Self) -> "Scaled":
+        """The product of this row vector and a matrix."""
+        return Scaled(matmul(self.value, matrix.value))
+
+    def outer_sum(self, other: Self) -> "Scaled":
+        """The sum of the outer products of the rows of two tables."""
+        return Scaled(einsum("ti,tj->ij", self.value, other.value))
+
+
+@record
+class Wide(_Indexed):
+    """`mantissa * 2**exponent`. The exponent is a whole number held as a float, and -inf for zero."""
+
+    mantissa: Array
+    exponent: Array
+
+    @classmethod
+    def of(cls, value: Array) -> Self:
+        mantissa, exponent = _split(value)
+        return cls(mantissa, jnp.where(is_zero(value), -jnp.inf, exponent))
+
+    @classmethod
+    def exp(cls, log: Array) -> Self:
+        exponent = jnp.floor(log * (1 / math.log(2)))
+        remainder = log - exponent * math.log(2)
+        # The remainder is NaN for -inf, and noise for a logarithm too large to have a fractional part.
+        return cls(jnp.exp(jnp.where(abs(remainder) < 2, remainder, 0)), exponent)
+
+    def real(self) -> Array:
+        """The nearest float, which may be zero or infinite."""
+        half = jnp.floor(0.5 * self.exponent)
+        return self.mantissa * _power_of_two(half) * _power_of_two(self.exponent - half)
+
+    def log(self) -> Array:
+        return jnp.log(self.mantissa) + self.exponent * math.log(2)
+
+    def __mul__(self, other: Self) -> "Wide":
+        return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
+
+    def __truediv__(self, other: Self) -> "Wide":
+        # Every step of a recursion divides once, so this is where mantissas return to [1, 2).
+        mantissa, carried = _split(self.mantissa * (1 / other.mantissa))
+        return Wide(mantissa, self.exponent - other.exponent + carried)
+
+    def sum(self, axis: int) -> "Wide":
+        """The sum along an axis, which is kept."""
+        top = largest(self.exponent, axis)
+        return Wide(summed(self.mantissa * _power_of_two(self.exponent - top), axis), top)
+
+    def push(self, matrix: Self) -> "Wide":
+        """The product of this row vector and a matrix."""
+        return (self[:, None] * matrix).sum(0)[0]
+
+    def outer_sum(self, other: Self) -> "Wide":
+        """The sum of the outer products of the rows of two tables. It saturates past the range of a float."""
+        shape, dtype = (self.mantissa.shape[1], other.mantissa.shape[1]), self.mantissa.dtype
+        headroom = 32  # bits, so that the sum of the terms cannot overflow
+        ceiling = jnp.finfo(dtype).maxexp - headroom
+
+        def add(sums: tuple[Array, Array], rows: tuple[Wide, Wide]) -> tuple[tuple[Array, Array], None]:
+            terms = rows[0][:, :, None] * rows[1][:, None, :]
+            exponent = terms.exponent - headroom
+            power = _power_of_two(jnp.where(exponent > ceiling, ceiling, exponent))
+            return compensated_add(*sums, summed(terms.mantissa * power, 0)[0]), None
+
+        blocks = in_blocks((self, other), entries_per_step=math.prod(shape), fill=0)
+        total = Wide.of(lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0])
+        return Wide(total.mantissa, total.exponent + headroom)
+
+
+Numbers = Scaled | Wide
+
+
+def _layout(dtype: np.dtype) -> tuple[np.dtype, int, int]:
+    """The integer type of the same width, the number of mantissa bits, and the bias of the exponent."""
+    limits = jnp.finfo(dtype)
+    return np.dtype(f"int{limits.bits}"), limits.nmant, limits.maxexp - 1
+
+
+def _power_of_two(exponent: Array) -> Array:
+    """2**exponent for whole exponents; zero below the normal range or for NaN, and infinite above it."""
+    integer, bits, bias = _layout(exponent.dtype)
+    exponent = jnp.where(exponent > -bias, exponent, -bias)
+    exponent = jnp.where(exponent < bias + 1, exponent, bias + 1)
+    # Adding 2**bits leaves the biased exponent in the low bits. AVX2 cannot convert floats to int64.
+    biased = lax.bitcast_convert_type(exponent + float(2**bits + bias), integer)
+    return lax.bitcast_convert_type(biased << bits, exponent.dtype)
+
+
+def _split(value: Array) -> tuple[Array, Array]:
+    """The mantissa in [1, 2) and the exponent of a positive normal float."""
+    integer, bits, bias = _layout(value.dtype)
+    word = lax.bitcast_convert_type(value, integer)
+    mantissa = lax.bitcast_convert_type(word & (2**bits - 1) | (bias << bits), value.dtype)
+    return mantissa, ((word >> bits).astype(jnp.int32) - bias).astype(value.dtype)

@@ -1,0 +1,61 @@
+"""Drawing a series from a model."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinf._core.arguments import as_count, float_dtype
+from jaxinf._core.loop import at
+from jaxinf._core.sample import Sample
+from jaxinf._core.status import Status, refuse_invalid
+from jaxinf.emissions.probabilities import thresholds
+from jaxinf.hmm.model import HMM, as_model, checks, vetted
+from jaxinf.hmm.schedule import over_time
+
+
+def sample(key: Array, model: HMM, steps: int) -> Sample:
+    """Draw states and observations from a hidden Markov model.
+
+    Args:
+        key: a JAX random key.
+        model: an `HMM` whose emission is not `LogLikelihoods`.
+        steps: the length of the series; static under `jit`.
+
+    Returns:
+        A `Sample`. Nothing of probability zero is ever drawn. Counts and symbols are integers. For an invalid
+        model under a transformation, integers are -1 and floats NaN.
+
+    >>> import jax
+    >>> from jaxinf import emissions, hmm
+    >>> model = hmm.HMM([1, 0], [[0, 1], [1, 0]], emissions.Poisson([0.0, 50.0]))
+    >>> states, counts = hmm.sample(jax.random.key(0), model, 4)
+    >>> states.tolist(), (counts > 0).tolist()
+    ([0, 1, 0, 1], [False, True, False, True])
+    """
+    model = as_model(model, float_dtype(model))
+    result = _sample(key, model, as_count(steps, "steps"))
+    refuse_invalid(result, result.status, lambda: checks(model))
+    return result
+
+
+@partial(jax.jit, static_argnames="steps")
+def _sample(key: Array, model: HMM, steps: int) -> Sample:
+    status, model, _ = vetted(model)
+    chain_key, emission_key = jax.random.split(key)
+    # The initial distribution is the row of one more state, where the walk starts.
+    table = thresholds(jnp.vstack([model.transition, model.initial[None]]))
+    states = over_time(_walk, len(model.initial))(table, jax.random.uniform(chain_key, (steps,), table.dtype))
+    observations = model.emission.sample(emission_key, states)
+    valid = status == int(Status.SUCCESS)
+    blank = jnp.nan if jnp.issubdtype(observations.dtype, jnp.floating) else -1
+    return Sample(jnp.where(valid, states, -1), jnp.where(valid, observations, blank), status)
+
+
+def _walk(table: Array, draws: Array) -> Array:
+    def step(state: Array, draw: Array) -> tuple[Array, Array]:
+        state = (at(table, state) <= draw).sum(dtype=jnp.int32)
+        return state, state
+
+    return lax.scan(step, jnp.int32(len(table) - 1), draws)[1]
