@@ -13,6 +13,7 @@ from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.records import record
 from jaxinf.linalg.rare import rarely
 
+MOST_UNROLLED_COLUMNS = 6
 MOST_LOOPED_COLUMNS = 24
 MOST_LOOPED_ENTRIES = 4095  # the limit that `jaxinf._core.kernel` sets on reductions
 
@@ -39,9 +40,9 @@ def is_small(unknowns: int, rows: int) -> bool:
 def triangularize(columns: Float[Array, "n m"], target: Float[Array, " m"]) -> Triangle:
     """Reduce min |A x + b|, where `columns` is Aᵀ and `target` is b, with the accuracy of QR."""
     if is_small(*columns.shape):
-        return _by_reflection_or_projection(columns, target)
+        return _by_orthogonalization(columns, target)
     triangle, is_accurate = _by_cholesky(columns, target)
-    return rarely(~is_accurate, lambda: _by_reflection_or_projection(columns, target), triangle)
+    return rarely(~is_accurate, lambda: _by_orthogonalization(columns, target), triangle)
 
 
 def _by_cholesky(columns: Array, target: Array) -> tuple[Triangle, Array]:
@@ -65,58 +66,78 @@ def _by_cholesky(columns: Array, target: Array) -> tuple[Triangle, Array]:
     return Triangle(factor, norms, projection, target_norm), is_accurate
 
 
-def _by_reflection_or_projection(columns: Array, target: Array) -> Triangle:
+def _by_orthogonalization(columns: Array, target: Array) -> Triangle:
     unknowns, rows = columns.shape
     work = jnp.concatenate([columns, target[None]])
-    # Squares overflow or vanish long before the entries do: from 1e19 and 1e-19 in float32.
-    peaks = jnp.max(jnp.abs(work), axis=1)
-    work = work * _reciprocal(peaks)[:, None]
+    # Squares overflow or vanish long before the entries do: from 1e19 and 1e-19 in float32. The sum is a
+    # product because XLA's reductions over short rows take four times as long.
+    sizes = matmul(jnp.abs(work), jnp.ones(rows, work.dtype))
+    work = work * _reciprocal(sizes)[:, None]
     if rows > unknowns + 1 and not is_small(unknowns, rows):
         work = jnp.linalg.qr(work.T, mode="r").T
-    upper, norms = _gram_schmidt(work, 4 * rows**0.25 * float(jnp.finfo(work.dtype).eps))
+    norms = jnp.sqrt(matmul(work**2, jnp.ones_like(work[0])))
+    upper = _gram_schmidt(work, norms, 2 * rows**0.25 * float(jnp.finfo(work.dtype).eps))
     upper = upper * _reciprocal(norms)[None, :]
-    norms = norms * peaks
+    # A NaN spreads through the factor, so the sizes say where it came from.
+    norms = jnp.where(jnp.all(jnp.isfinite(sizes)), norms, 1) * sizes
     return Triangle(upper[:, :-1], norms[:-1], upper[:, -1], norms[-1])
 
 
-def _gram_schmidt(work: Array, tolerance: float) -> tuple[Array, Array]:
-    """All but the last row of R, and the norms of the columns, by modified Gram-Schmidt.
+def _gram_schmidt(columns: Array, norms: Array, tolerance: float) -> Array:
+    """All but the last row of R, by modified Gram-Schmidt, given the norms of the columns.
 
     With b as the last column this is backward stable (Björck, 1967). Unlike Householder's reflections it can
     leave out a column of which only rounding error remains, so it finds the rank without pivoting.
     """
-    size = len(work)
-    index = jnp.arange(size)
-    squares = jnp.sum(work**2, axis=1)
+    size, errors = len(columns), jnp.zeros_like(norms)
 
-    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        work, upper = state
-        column = _at(work, k)
-        products = matmul(work, column)
-        pivot = _at(products, k)
-        inverse = jnp.where(pivot > tolerance**2 * _at(squares, k), 1 / pivot, 0)
-        products = jnp.where(index >= k, products, 0)
-        upper = lax.dynamic_update_index_in_dim(upper, products * jnp.sqrt(inverse), k, 0)
-        return work - jnp.outer(products * inverse, column), upper
+    def weigh(pivot: Array, norm: Array, inherited: Array) -> tuple[Array, Array]:
+        """1 / |remainder|², or zero if it is mostly error; and that error, over the unit roundoff.
 
-    _, upper = lax.fori_loop(0, size - 1, eliminate, (work, jnp.zeros((size - 1, size), work.dtype)))
-    return upper, jnp.sqrt(squares)
+        A remainder inherits the errors of those subtracted from it. Adding its own with the worst sign
+        estimates how they grow, as LINPACK's condition estimator does.
+        """
+        error = jnp.where(inherited < 0, inherited - norm, inherited + norm)
+        return jnp.where(pivot > (tolerance * error) ** 2, 1 / pivot, 0), error
+
+    # Unrolled, each pass can skip the finished columns. That repays the compile time only if they are long.
+    if size - 1 <= MOST_UNROLLED_COLUMNS and columns.shape[1] > 2 * size:
+        rows, weights = [], []
+        for k in range(size - 1):
+            products = matmul(columns, columns[0])
+            weight, error = weigh(products[0], norms[k], errors[0])
+            rows.append(jnp.pad(products, (k, 0)))
+            weights.append(weight)
+            columns = columns[1:] - jnp.outer(products[1:] * weight, columns[0])
+            errors = errors[1:] - products[1:] * weight * error
+        return jnp.stack(rows) * jnp.sqrt(jnp.stack(weights))[:, None]
+
+    def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        columns, errors, upper = state
+        column = _at(columns, k)
+        products = jnp.where(jnp.arange(size) >= k, matmul(columns, column), 0)
+        weight, error = weigh(_at(products, k), _at(norms, k), _at(errors, k))
+        upper = lax.dynamic_update_index_in_dim(upper, products * jnp.sqrt(weight), k, 0)
+        return columns - jnp.outer(products * weight, column), errors - products * weight * error, upper
+
+    upper = jnp.zeros((size - 1, size), columns.dtype)
+    return lax.fori_loop(0, size - 1, eliminate, (columns, errors, upper))[2]
 
 
 def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transposed: bool = False) -> Array:
     """R⁻¹b or R⁻ᵀb, taking a pivot of zero as one."""
     size = len(b)
-    factor = with_unit_pivots(factor)
     if size > MOST_LOOPED_COLUMNS:
+        factor = jnp.where(jnp.eye(size, dtype=bool) & (factor == 0), 1, factor)
         return solve_triangular(factor, b, trans=int(transposed))
-    index = jnp.arange(size)
-    inverse_pivots = 1 / _diagonal(factor)
-    columns = factor if transposed else factor.T
+    inverse_pivots = 1 / jnp.where(is_dependent(factor), 1, _diagonal(factor))
 
     def substitute(i: Array, x: Array) -> Array:
         k = i if transposed else size - 1 - i
         entry = _at(x, k) * _at(inverse_pivots, k)
-        return jnp.where(index == k, entry, x - entry * _at(columns, k))
+        return jnp.where(
+            jnp.arange(size) == k, entry, x - entry * _at(factor, k, axis=0 if transposed else 1)
+        )
 
     return lax.fori_loop(0, size, substitute, b)
 
@@ -124,11 +145,6 @@ def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transpose
 def is_dependent(factor: Float[Array, "n n"]) -> Array:
     """For each column, whether it is zero or a combination of earlier ones."""
     return _diagonal(factor) == 0
-
-
-def with_unit_pivots(factor: Float[Array, "n n"]) -> Array:
-    """R with ones for its zero pivots. The matching columns of the inverse span the null space of R."""
-    return jnp.where(jnp.eye(len(factor), dtype=bool) & (factor == 0), 1, factor)
 
 
 def length(vector: Array) -> Array:
@@ -144,5 +160,5 @@ def _reciprocal(values: Array) -> Array:
     return divide_or_zero(jnp.ones_like(values), values)
 
 
-def _at(array: Array, k: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, k, keepdims=False, allow_negative_indices=False)
+def _at(array: Array, k: Array, axis: int = 0) -> Array:
+    return lax.dynamic_index_in_dim(array, k, axis, keepdims=False, allow_negative_indices=False)

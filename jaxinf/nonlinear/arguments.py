@@ -49,7 +49,9 @@ class Skeleton(NamedTuple):
 
     def filled(self, arrays: list[Any]) -> Any:
         """The pytree that `split` took apart."""
-        leaves = [array if other is None else other[1] for array, other in zip(arrays, self.others, strict=True)]
+        leaves = [
+            array if other is None else other[1] for array, other in zip(arrays, self.others, strict=True)
+        ]
         return self.structure.unflatten(x.value if isinstance(x, _ByIdentity) else x for x in leaves)
 
 

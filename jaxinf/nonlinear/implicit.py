@@ -46,7 +46,10 @@ def _rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Minimum,
     def gated(change: Array) -> Array:
         return jnp.where(succeeded, change, 0)
 
-    data = [jnp.where(succeeded, leaf, lax.stop_gradient(leaf)) if _is_traced_float(leaf) else leaf for leaf in problem.data]
+    data = [
+        jnp.where(succeeded, leaf, lax.stop_gradient(leaf)) if _is_traced_float(leaf) else leaf
+        for leaf in problem.data
+    ]
     problem = dataclasses.replace(problem, data=data)
     x_change, cost_change = _changes(problem, minimum, {i: gated(change) for i, change in moving.items()})
     return minimum, changes._replace(x=gated(x_change), cost=gated(cost_change))

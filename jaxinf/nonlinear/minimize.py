@@ -1,7 +1,12 @@
-"""The one loop: evaluate, advance, and examine a doubtful ending."""
+"""The one loop, and its schedule on a CPU.
 
+There a batch runs member by member, which keeps each in cache and lets it stop when it is done. For a small
+problem, all that follows the user's function in an iteration is compiled as one kernel.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,21 +34,46 @@ class Minimum(NamedTuple):
 
 def minimize(problem: Problem, x0: Vector, rule: StepRule, stopping: Stopping) -> Minimum:
     """Run the solver. The result has no derivative; `jaxinf.nonlinear.implicit` gives it one."""
-    state = tuned(partial(_iterate, on_cpu=False), partial(_iterate, on_cpu=True))(problem, x0, rule, stopping)
-    cost = state.system.residual_norm**2 / 2
-    return Minimum(state.x, cost, state.system, final_status(problem, state), state.iterations)
+    columns, _ = jax.eval_shape(_linearize, problem, x0)
+    start = initial_state(x0, DenseSystem.blank(x0))
+    pack, unpack = _packing(start)
 
-_adv = jax.jit(advance)
-_of = jax.jit(DenseSystem.of)
+    # Jitted so that it is traced once for both schedules.
+    @jax.jit
+    def update(packed: Array, columns: Array, residual: Array, rule: StepRule, stopping: Stopping) -> Array:
+        return pack(advance(unpack(packed), DenseSystem.of(columns, residual), rule, stopping))
 
-def _iterate(problem: Problem, x0: Vector, rule: StepRule, stopping: Stopping, *, on_cpu: bool) -> State:
-    columns, residual = jax.eval_shape(problem.linearize, x0)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_of, columns, residual))
+    def iterate(update: Callable[..., Array], packed: Array, problem: Problem, *options: Any) -> Array:
+        return lax.while_loop(
+            lambda packed: unpack(packed).status == RUNNING,
+            lambda packed: update(packed, *_linearize(problem, unpack(packed).trial), *options),
+            packed,
+        )
 
-    def body(state):
-        f = lambda state, c, r, rule, stopping: _adv(state, _of(c, r), rule, stopping)
-        if on_cpu and is_small(*columns.shape):
-            f = one_kernel(f)
-        return f(state, *problem.linearize(state.trial), rule, stopping)
+    cpu_update = one_kernel(update) if is_small(*columns.shape) else update
+    run = tuned(partial(iterate, update), partial(iterate, cpu_update))
+    end = unpack(run(pack(start), problem, rule, stopping))
+    return Minimum(
+        end.x, end.system.residual_norm**2 / 2, end.system, final_status(problem, end), end.iterations
+    )
 
-    return lax.while_loop(lambda state: state.status == RUNNING, body, initial_state(x0, blank))
+
+_linearize = jax.jit(Problem.linearize)
+
+
+def _packing(example: State) -> tuple[Callable[[State], Array], Callable[[Array], State]]:
+    """To and from one vector. XLA copies each array of a loop's state separately, at a fixed cost for each."""
+    leaves, structure = jax.tree.flatten(example)
+    layout = [(leaf.shape, leaf.dtype) for leaf in leaves]
+    sizes, dtype = [leaf.size for leaf in leaves], example.x.dtype
+
+    @jax.jit
+    def pack(state: State) -> Array:
+        return jnp.concatenate([leaf.astype(dtype).ravel() for leaf in jax.tree.leaves(state)])
+
+    @jax.jit
+    def unpack(packed: Array) -> State:
+        pieces = zip(lax.split(packed, sizes), layout, strict=True)
+        return structure.unflatten(piece.reshape(shape).astype(kind) for piece, (shape, kind) in pieces)
+
+    return pack, unpack

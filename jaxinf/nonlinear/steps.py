@@ -49,7 +49,7 @@ class GaussNewton(StepRule):
 
     def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
         def shortest() -> Vector:
-            return system.damped(_least_damping(radius), scale).gauss_newton_step()
+            return system.damped(_least_damping(system, scale), scale).gauss_newton_step()
 
         step = rarely(system.is_deficient, shortest, gauss_newton)
         return _shortened(step, _extent(system, step, scale), radius / system.residual_norm)
@@ -89,44 +89,41 @@ class LevenbergMarquardt(StepRule):
 
     def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
         edge = radius / system.residual_norm
-        least = _least_damping(radius)
+        least = _least_damping(system, scale)
 
-        def assess(model: DenseSystem, step: Vector, search: _Search) -> _Search:
+        def refine(search: _Search) -> _Search:
             """Newton's method on 1 / |step|, which is almost linear in the damping, within a bracket."""
+            model = system.damped(search.damping, scale)
+            step = model.gauss_newton_step()
             extent = _extent(system, step, scale)
             is_short = extent <= (1 + RADIUS_SLACK) * edge
             done = is_short & ((extent >= (1 - RADIUS_SLACK) * edge) | (search.damping <= least))
             lower = jnp.where(is_short, search.lower, search.damping)
             upper = jnp.where(is_short, search.damping, search.upper)
-            direction = scale * step / system.residual_norm / extent
+            direction = scale * step / (system.residual_norm * extent)
             newton = search.damping + (extent / edge - 1) / model.inverse_form(direction, scale)
             between = jnp.maximum(1e-3 * upper, jnp.sqrt(lower) * jnp.sqrt(upper))
             damping = jnp.where((lower < newton) & (newton < upper), newton, between)
-            return _Search(step, damping, lower, upper, done, search.trials + 1)
-
-        def refine(search: _Search) -> _Search:
-            model = system.damped(search.damping, scale)
-            return assess(model, model.gauss_newton_step(), search)
+            return _Search(_shortened(step, extent, edge), damping, lower, upper, done, search.trials + 1)
 
         def goes_on(search: _Search) -> Array:
-            return ~search.done & (search.trials <= MOST_DAMPING_TRIALS)
+            return ~search.done & (search.trials < MOST_DAMPING_TRIALS)
 
-        zero, upper = jnp.zeros_like(edge), length(system.gradient(scale)) / edge
-        start = _Search(gauss_newton, zero, zero, upper, jnp.array(False), jnp.int32(0))
-        search = assess(system, gauss_newton, start)
+        extent = _extent(system, gauss_newton, scale)
+        upper = length(system.gradient(scale)) / edge
+        # This guess is exact if the model curves in every direction as it does along the undamped step.
+        guess = (system.reducible / extent) ** 2 * (extent / edge - 1)
         # Without full rank the model has many minimisers, and a trace of damping picks the shortest.
-        search = search._replace(
-            damping=jnp.where(system.is_deficient, least, search.damping),
-            upper=upper,
-            done=(search.done & ~system.is_deficient) | ~(upper > 0),
-        )
-        step = lax.while_loop(goes_on, refine, search).step
-        return _shortened(step, _extent(system, step, scale), (1 + RADIUS_SLACK) * edge)
+        damping = jnp.where((guess > least) & ~system.is_deficient, guess, least)
+        done = ((extent <= (1 + RADIUS_SLACK) * edge) & ~system.is_deficient) | ~(upper > 0)
+        start = _Search(gauss_newton, damping, jnp.zeros_like(upper), upper, done, jnp.int32(0))
+        return lax.while_loop(goes_on, refine, start).step
 
 
-def _least_damping(like: Array) -> Array:
-    """Too little to slow a step down, and enough to stand out from the rounding errors of a factor."""
-    return jnp.full_like(like, jnp.finfo(like.dtype).eps ** 1.5)
+def _least_damping(system: DenseSystem, scale: Vector) -> Array:
+    """Too little to slow any parameter down, and enough to stand out from the rounding errors of a factor."""
+    weakest = jnp.min(jnp.where(system.column_norms > 0, system.column_norms / scale, 1))
+    return jnp.finfo(scale.dtype).eps ** 1.25 * weakest**2
 
 
 def _extent(system: DenseSystem, step: Vector, scale: Vector) -> Array:
@@ -135,4 +132,4 @@ def _extent(system: DenseSystem, step: Vector, scale: Vector) -> Array:
 
 
 def _shortened(step: Vector, extent: Array, limit: Array) -> Vector:
-    return step * jnp.where(extent > limit, limit / extent, 1)
+    return step * jnp.where(extent > (1 + RADIUS_SLACK) * limit, limit / extent, 1)

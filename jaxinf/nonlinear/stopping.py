@@ -27,48 +27,35 @@ class Progress:
     """
 
     reach: Vector  # the largest magnitude that each parameter has had
-    residual_norm: Array
-    step: Array
-    gradient: Array
+    best: Array  # the least residual norm, Gauss-Newton step and gradient
     idle: Array
 
     @classmethod
     def at(cls, x0: Vector) -> Self:
         """No progress yet."""
-        nothing = jnp.full((), jnp.inf, x0.dtype)
-        return cls(jnp.abs(x0), nothing, nothing, nothing, jnp.int32(0))
+        return cls(jnp.abs(x0), jnp.full(3, jnp.inf, x0.dtype), jnp.int32(0))
 
     def after(
-        self,
-        x: Vector,
-        system: DenseSystem,
-        gauss_newton: Vector,
-        scale: Vector,
-        accepted: Array,
-        is_unresolved: Array,
+        self, x: Vector, system: DenseSystem, gauss_newton: Vector, scale: Vector, accepted: Array
     ) -> "Progress":
         """The record after one more iteration, which ended at `x`."""
         reach = jnp.maximum(self.reach, jnp.abs(x))
         step = jnp.max(divide_or_zero(jnp.abs(gauss_newton), reach))
         gradient = jnp.max(jnp.abs(system.gradient(scale))) * system.residual_norm
-        lower_cost = system.residual_norm * (1 + cost_resolution(x, system)) < self.residual_norm
-        improved = lower_cost | (step < 0.9 * self.step) | (gradient < 0.9 * self.gradient)
-        return Progress(
-            reach,
-            jnp.where(lower_cost, system.residual_norm, self.residual_norm),
-            jnp.where(lower_cost | (step < 0.9 * self.step), step, self.step),
-            jnp.where(lower_cost | (gradient < 0.9 * self.gradient), gradient, self.gradient),
-            jnp.where(improved, 0, self.idle + accepted.astype(jnp.int32)),
-        )
+        measures = jnp.stack([system.residual_norm, step, gradient])
+        improved = measures < self.best * jnp.array([1, 0.9, 0.9], x.dtype)
+        idle = jnp.where(jnp.any(improved), 0, self.idle + accepted.astype(jnp.int32))
+        return Progress(reach, jnp.where(improved, measures, self.best), idle)
 
     def is_negligible(self, x: Vector, step: Vector, tolerance: Array | float) -> Array:
         """Whether a step is within a relative tolerance of every parameter.
 
         A parameter that tends to zero never meets a relative tolerance, so it counts as zero once it has
-        shrunk by eps².
+        shrunk by eps³.
         """
         eps = jnp.finfo(x.dtype).eps
-        return jnp.all(jnp.abs(step) <= tolerance * jnp.abs(x) + eps**2 * self.reach)
+        vanished = jnp.minimum(eps**3 * self.reach, 2 * jnp.abs(x))
+        return jnp.all(jnp.abs(step) <= tolerance * jnp.abs(x) + vanished)
 
     def has_stalled(self, x: Vector, next_step: Vector) -> Array:
         """Whether further iterations would achieve nothing."""
@@ -84,7 +71,7 @@ class Stopping:
     max_iterations: Array
 
     def has_converged(
-        self, x: Vector, system: DenseSystem, gauss_newton: Vector, progress: Progress, reducible_before: Array
+        self, x: Vector, system: DenseSystem, gauss_newton: Vector, progress: Progress, before: DenseSystem
     ) -> Array:
         """Whether the undamped step shows x to be stationary. A damped step can be short anywhere."""
         eps = jnp.finfo(x.dtype).eps
@@ -95,8 +82,8 @@ class Stopping:
         meets_tolerance = is_small & (reducible <= jnp.maximum(self.tolerance, rounding(x, system)))
         is_noise = (
             (reducible <= 2 * rounding(x, system))
-            & (reducible >= reducible_before / 2)
-            & jnp.all(jnp.abs(gauss_newton) <= jnp.sqrt(eps) * progress.reach)
+            & (reducible * system.residual_norm >= 0.9 * before.reducible * before.residual_norm)
+            & jnp.all(jnp.abs(gauss_newton) <= eps**0.5 * jnp.abs(x) + eps**0.75 * progress.reach)
         )
         return meets_tolerance | is_noise | progress.is_negligible(x, gauss_newton, eps)
 

@@ -30,6 +30,12 @@ class DenseSystem:
         """The model with Jacobian `columns.T`."""
         return cls(triangularize(columns, residual))
 
+    @classmethod
+    def blank(cls, x: Vector) -> Self:
+        """The model of a residual that is zero everywhere."""
+        zeros = jnp.zeros_like(x)
+        return cls(Triangle(jnp.zeros(2 * x.shape, x.dtype), zeros, zeros, jnp.zeros((), x.dtype)))
+
     @property
     def residual_norm(self) -> Array:
         """|r|."""

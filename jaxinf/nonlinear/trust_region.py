@@ -39,11 +39,10 @@ class Outcome(NamedTuple):
 
     gain: Array  # the decrease of the cost, over the decrease that the model predicted
     best_fraction: Array  # of the step, at which a parabola through the costs is lowest
-    is_unresolved: Array  # whether the change of the cost was lost in its rounding error
 
 
 def initial_state(x0: Vector, blank: DenseSystem) -> State:
-    """The state before the start is evaluated. `blank` has the shapes of a model and any values."""
+    """The state before the start is evaluated. `blank` is a model of the right shape."""
     radius = jnp.zeros((), x0.dtype)
     progress = Progress.at(x0)
     return State(x0, blank, x0, jnp.zeros_like(x0), radius, progress, jnp.int32(-1), jnp.int32(RUNNING))
@@ -64,8 +63,8 @@ def advance(state: State, at_trial: DenseSystem, rule: StepRule, stopping: Stopp
     radius = jnp.where(is_start, first_radius, _resized(state.radius, step_size, outcome))
 
     gauss_newton = system.gauss_newton_step()
-    progress = state.progress.after(x, system, gauss_newton, scale, accepted, outcome.is_unresolved)
-    converged = stopping.has_converged(x, system, gauss_newton, progress, state.system.reducible)
+    progress = state.progress.after(x, system, gauss_newton, scale, accepted)
+    converged = stopping.has_converged(x, system, gauss_newton, progress, state.system)
     next_step = rule.step(system, gauss_newton, scale, radius)
     endings = [
         (~jnp.isfinite(system.residual_norm), Status.NONFINITE_RESIDUAL),
@@ -95,7 +94,7 @@ def _judge(x: Vector, step: Vector, here: DenseSystem, there: DenseSystem) -> Ou
     is_usable = jnp.isfinite(decrease) & jnp.all(jnp.isfinite(there.column_norms)) & (predicted > 0)
     gain = jnp.where(is_usable, decrease / predicted, -jnp.inf)
     best_fraction = jnp.where(is_usable, divide_or_zero(slope, 2 * (decrease + slope)), 0.25)
-    return Outcome(gain, best_fraction, is_unresolved)
+    return Outcome(gain, best_fraction)
 
 
 def _resized(radius: Array, step_size: Array, outcome: Outcome) -> Array:

@@ -13,7 +13,7 @@ from jaxinf._core.status import Status
 from jaxinf.linalg.qr import length
 from jaxinf.linalg.rare import rarely
 from jaxinf.nonlinear.problem import Problem
-from jaxinf.nonlinear.stopping import cost_resolution, rounding
+from jaxinf.nonlinear.stopping import rounding
 from jaxinf.nonlinear.trust_region import State
 
 PROBE_LENGTH = 32
@@ -32,7 +32,7 @@ def final_status(problem: Problem, state: State) -> Array:
 def _examine(problem: Problem, state: State) -> Array:
     curves_down, newton_decrease = _second_order_model(problem, state)
     converged = state.status == int(Status.SUCCESS)
-    is_stationary = converged | (newton_decrease <= cost_resolution(state.x, state.system))
+    is_stationary = converged | (newton_decrease <= rounding(state.x, state.system))
     if_stationary = jnp.where(curves_down, jnp.int32(Status.SADDLE_POINT), jnp.int32(Status.SUCCESS))
     status = jnp.where(is_stationary, if_stationary, jnp.int32(Status.STALLED))
     return jnp.where(~converged & _is_held_by_noise(problem, state), jnp.int32(Status.SUCCESS), status)
@@ -55,8 +55,11 @@ def _second_order_model(problem: Problem, state: State) -> tuple[Array, Array]:
     slopes = matmul(state.system.gradient(scale) / size, axes)
     largest = jnp.max(jnp.abs(curvatures))
     decrease = jnp.sum(divide_or_zero(slopes**2, jnp.maximum(jnp.abs(curvatures), eps * largest))) / 2
-    is_stuck = (largest == 0) & jnp.any(slopes != 0)
-    return curvatures[0] < -(eps ** (1 / 3)) * largest, jnp.where(is_stuck, jnp.inf, decrease)
+    # Strong coupling between two parameters must not hide what moving one of them alone would gain.
+    decrease = jnp.maximum(decrease, jnp.mean(slopes**2) / 2)
+    # Along a curved line of minima the curvature is not zero but of the order of the remaining gradient.
+    doubt = 100 * eps + 10 * length(slopes) * eps / rounding(x, state.system)
+    return curvatures[0] < -doubt * largest, decrease
 
 
 def _is_held_by_noise(problem: Problem, state: State) -> Array:
