@@ -4,6 +4,7 @@ A matrix arrives as `columns`, its transpose, so that each column is contiguous.
 matrix-vector products, which can be compiled into one kernel; large ones use the platform's factorisations.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
@@ -71,11 +72,11 @@ def _by_orthogonalization(columns: Array, target: Array) -> Triangle:
     work = jnp.concatenate([columns, target[None]])
     # Squares overflow or vanish long before the entries do: from 1e19 and 1e-19 in float32. The sum is a
     # product because XLA's reductions over short rows take four times as long.
-    sizes = matmul(jnp.abs(work), jnp.ones(rows, work.dtype))
+    sizes = _matvec(jnp.abs(work), jnp.ones(rows, work.dtype))
     work = work * _reciprocal(sizes)[:, None]
     if rows > unknowns + 1 and not is_small(unknowns, rows):
         work = jnp.linalg.qr(work.T, mode="r").T
-    norms = jnp.sqrt(matmul(work**2, jnp.ones_like(work[0])))
+    norms = jnp.sqrt(_matvec(work**2, jnp.ones_like(work[0])))
     upper = _gram_schmidt(work, norms, 2 * rows**0.25 * float(jnp.finfo(work.dtype).eps))
     upper = upper * _reciprocal(norms)[None, :]
     # A NaN spreads through the factor, so the sizes say where it came from.
@@ -104,7 +105,7 @@ def _gram_schmidt(columns: Array, norms: Array, tolerance: float) -> Array:
     if size - 1 <= MOST_UNROLLED_COLUMNS and columns.shape[1] > 2 * size:
         rows, weights = [], []
         for k in range(size - 1):
-            products = matmul(columns, columns[0])
+            products = _matvec(columns, columns[0])
             weight, error = weigh(products[0], norms[k], errors[0])
             rows.append(jnp.pad(products, (k, 0)))
             weights.append(weight)
@@ -115,7 +116,7 @@ def _gram_schmidt(columns: Array, norms: Array, tolerance: float) -> Array:
     def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         columns, errors, upper = state
         column = _at(columns, k)
-        products = jnp.where(jnp.arange(size) >= k, matmul(columns, column), 0)
+        products = jnp.where(jnp.arange(size) >= k, _matvec(columns, column), 0)
         weight, error = weigh(_at(products, k), _at(norms, k), _at(errors, k))
         upper = lax.dynamic_update_index_in_dim(upper, products * jnp.sqrt(weight), k, 0)
         return columns - jnp.outer(products * weight, column), errors - products * weight * error, upper
@@ -150,6 +151,12 @@ def is_dependent(factor: Float[Array, "n n"]) -> Array:
 def length(vector: Array) -> Array:
     """The Euclidean norm."""
     return jnp.sqrt(jnp.sum(vector**2))
+
+
+@jax.jit
+def _matvec(matrix: Array, vector: Array) -> Array:
+    # A CPU has only full precision, but asking for it makes JAX 0.12 emit a loop that is three times slower.
+    return lax.platform_dependent(matrix, vector, cpu=jnp.matmul, default=matmul)
 
 
 def _diagonal(matrix: Array) -> Array:
