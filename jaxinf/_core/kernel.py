@@ -35,13 +35,19 @@ def one_kernel(function: Function) -> Function:
         def kernel(passed: list[Any]) -> Any:
             pairs = zip(leaves, passed, strict=True)
             own = [jnp.zeros(leaf.shape, leaf.dtype) if value is None else value for leaf, value in pairs]
-            return function(*structure.unflatten(own)), jax.tree.map(lambda x: x.ravel()[0], passed)
+            firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim).reshape(()) for x in jax.tree.leaves(passed)]
+            return function(*structure.unflatten(own)), sum(lax.convert_element_type(x, "float32") for x in firsts)
 
         passed = lax.optimization_barrier([leaf if jnp.size(leaf) else None for leaf in leaves])
         results, touched = xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")(passed)
         return jax.tree.map(lambda result: lax.optimization_barrier((result, touched))[0], results)
 
     return call
+
+
+def fenced(function: Function) -> Function:
+    """Keep XLA from fusing `function` with its neighbours, which recomputes it in each. For a CPU only."""
+    return xla_metadata_call(function, inlineable="false")
 
 
 def member_by_member(function: Function, batched: tuple[Any, ...]) -> Function:

@@ -3,57 +3,55 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxinf._core.maths import divide_or_zero, matmul
-from jaxinf.linalg.factor import Factor, triangularize
-from jaxinf.linalg.matrix import invert_unit_lower
+from jaxinf._core.maths import divide_or_zero
+from jaxinf.linalg.factor import Factor
+from jaxinf.linalg.gram_schmidt import triangularize
+from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, with_lanes
 
 
 class Update(NamedTuple):
     """How an observation y moves the mean of x. With e = decorrelate (y − E y), the move is gain e."""
 
-    decorrelate: Float[Array, "observed observed"]
-    gain: Float[Array, "state observed"]
+    decorrelate: Float[Array, "observed observed *lanes"]
+    gain: Float[Array, "state observed *lanes"]
     # 1 / Var e. It is zero for a coordinate that is missing, or that the others and the prior determine.
-    precisions: Float[Array, " observed"]
+    precisions: Float[Array, " observed *lanes"]
 
 
 class Recall(NamedTuple):
     """The prior's leading sources u, given e and the posterior's sources u': u = A e + B u' + noise."""
 
-    from_innovation: Float[Array, "state observed"]
-    from_posterior: Float[Array, "state state"]
+    from_innovation: Float[Array, "state observed *lanes"]
+    from_posterior: Float[Array, "state state *lanes"]
     noise: Factor
 
 
 def condition(
     prior: Factor,
-    matrix: Float[Array, "observed state"],
+    matrix: Float[Array, "observed state *lanes"],
     noise: Factor,
-    observed: Bool[Array, " observed"],
+    observed: Bool[Array, " observed *lanes"],
     recall: bool,
 ) -> tuple[Update, Factor, Recall | None]:
     """Condition x on the observed coordinates of y = matrix x + noise, and return its triangular factor.
 
     Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts no covariance.
     """
-    (m, n), dtype = matrix.shape, matrix.dtype
+    m, n = matrix.shape[:2]
     predicted = prior.mapped(matrix).plus(noise)
-    blocks = [jnp.where(observed[:, None], predicted.loadings, 0), jnp.pad(prior.loadings, ((0, 0), (0, m)))]
-    floors = [_floors(prior, matrix, noise)]
+    blocks = [jnp.where(observed[:, None], predicted.loadings, 0), padded(prior.loadings, (0, 0), (0, m))]
     if recall:
-        blocks.append(jnp.eye(n, len(predicted.variances), dtype=dtype))
-        floors.append(jnp.zeros(n, dtype))
-    lower, variances = triangularize(Factor(jnp.concatenate(blocks), predicted.variances), jnp.concatenate(floors))
+        blocks.append(with_lanes(np.eye(n, len(predicted.variances), dtype=matrix.dtype), matrix))
+    joint = Factor(jnp.concatenate(blocks), predicted.variances)
+    (lower, variances), rest = triangularize(joint, _floors(prior, matrix, noise), max(m, n) <= SMALL)
 
     y, x, u = slice(m), slice(m, m + n), slice(m + n, None)
     update = Update(invert_unit_lower(lower[y, y]), lower[x, y], divide_or_zero(1, variances[y]))
-    posterior = Factor(lower[x, x], variances[x])
-    if not recall:
-        return update, posterior, None
-    return update, posterior, Recall(lower[u, y], lower[u, x], Factor(lower[u, u], variances[u]))
+    return update, Factor(lower[x, x], variances[x]), Recall(lower[u, y], lower[u, x], rest) if recall else None
 
 
 def _floors(prior: Factor, matrix: Array, noise: Factor) -> Array:
@@ -63,5 +61,5 @@ def _floors(prior: Factor, matrix: Array, noise: Factor) -> Array:
     """
     level = max(16 * float(jnp.finfo(matrix.dtype).eps), 1e-12)
     state = prior.diagonal()
-    before = jnp.concatenate([matmul(matrix**2, state) + noise.diagonal(), state])
-    return jnp.where(jnp.any(noise.variances == 0), level**2 * before, 0)
+    before = jnp.concatenate([apply(matrix**2, state) + noise.diagonal(), state])
+    return jnp.where(jnp.any(noise.variances == 0, 0, keepdims=True), level**2 * before, 0)

@@ -5,55 +5,56 @@ u[t]. Smoothing u is then a contraction with nothing to invert, even where the u
 undefined (singular predictions) or amplifies rounding errors (no process noise).
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.loop import at
-from jaxinf._core.maths import matmul
-from jaxinf._core.sweep import Recursion, Swept, sweep
+from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
 from jaxinf.gaussian.algebra import Recall
-from jaxinf.linalg.factor import Factor, same_to_rounding, triangularize
-from jaxinf.linalg.matrix import product
+from jaxinf.kalman.forward import Kept
+from jaxinf.linalg.factor import Factor, same_to_rounding
+from jaxinf.linalg.gram_schmidt import triangularize
+from jaxinf.linalg.matrix import SMALL, apply, identity_like, product, transposed
 
 
-def run_backward(forward: Swept) -> Swept:
-    """Smooth. The outputs are the means; the table holds Cov x[t] and Cov(x[t], x[t − 1])."""
-    means = forward.outputs[0]
-    last = forward.state.filtered.variances
-    sources = Factor(jnp.eye(len(last), dtype=last.dtype), last)
+class Smoothed(NamedTuple):
+    """The covariance recursion's state on entering step t, given all observations."""
+
+    sources: Factor  # of u[t]
+    link: Array  # Cov(x[t + 1], u[t])
+
+
+def run_backward(forward: Swept, schedule: Schedule) -> Swept:
+    """Smooth. The outputs are the means, and Cov x[t] and Cov(x[t + 1], x[t]) are kept."""
+    loadings, variances = forward.state.filtered
+    last = Smoothed(Factor(identity_like(loadings), variances), jnp.zeros_like(loadings))
+    start = last, jnp.zeros_like(forward.carry.predicted)
     recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    return sweep(recursion, forward, sources, jnp.zeros_like(last), len(means), backward_keys(forward))
-
-
-def backward_keys(forward: Swept) -> Array | None:
-    """Keys for a backward step, which reads what the filter kept at its own step and the one before."""
-    if forward.rows is None:
-        return None
-    return forward.rows + jnp.pad(forward.rows[:-1], (1, 0), constant_values=-1)
+    return sweep(recursion, schedule, None, start, forward.outputs, forward.rows, forward)
 
 
 def recalled(recall: Recall, innovation: Array, sources: Array) -> Array:
     """The smoothed mean of u[t − 1], from that of u[t]."""
-    return matmul(recall.from_innovation, innovation) + matmul(recall.from_posterior, sources)
+    return apply(recall.from_innovation, innovation) + apply(recall.from_posterior, sources)
 
 
 @jax.jit
-def _prepare(forward: Swept, sources: Factor, t: Array) -> tuple[Factor, Any, Any]:
-    _, filtered, recall = forward.kept(t)
-    state, explained = sources.mapped(filtered.loadings), sources.mapped(recall.from_posterior)
-    previous = explained.mapped(forward.kept(t - 1).filtered.loadings)
-    lag_one = product(state.loadings * sources.variances[None], previous.loadings.T)
-    return triangularize(explained.plus(recall.noise)), (filtered.loadings, recall), (state.cov(), lag_one)
+def _prepare(_: None, later: Smoothed, now: Any, kept: Kept) -> tuple[Smoothed, Any, Any]:
+    loadings, recall = kept.filtered.loadings, kept.recall
+    state, explained = later.sources.mapped(loadings), later.sources.mapped(recall.from_posterior)
+    link = product(state.loadings * state.variances[None], transposed(explained.loadings))
+    small = max(recall.from_innovation.shape[:2]) <= SMALL
+    earlier = Smoothed(triangularize(explained.plus(recall.noise), jnp.zeros_like(state.variances), small)[0], link)
+    return earlier, (loadings, recall._replace(noise=None)), (state.cov(), product(later.link, transposed(loadings)))
 
 
 @jax.jit
-def _advance(forward: Swept, plan: tuple[Array, Recall], sources: Array, t: Array) -> tuple[Array, Array]:
-    (loadings, recall), (mean, innovation) = plan, at(forward.outputs, t)
-    return recalled(recall, innovation, sources), mean + matmul(loadings, sources)
+def _advance(_: None, plan: tuple[Array, Recall], sources: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+    (loadings, recall), (mean, innovation) = plan, now
+    return recalled(recall, innovation, sources), mean + apply(loadings, sources)
 
 
-def _unchanged(forward: Swept, earlier: Factor, sources: Factor, t: Array) -> Array:
-    return same_to_rounding(earlier, sources)
+def _unchanged(earlier: Smoothed, later: Smoothed) -> Array:
+    return same_to_rounding(earlier.sources, later.sources)

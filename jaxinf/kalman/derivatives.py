@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxinf._core.maths import select
 from jaxinf._core.status import Status
 from jaxinf.kalman.model import Problem
-from jaxinf.kalman.schedule import Outcome, Task, run
+from jaxinf.kalman.schedule import run
+from jaxinf.kalman.tasks import Outcome, Task
 from jaxinf.kalman.tangent import filter_steps, filtered_moments, smoothed_moments, total_log_likelihood
 
 

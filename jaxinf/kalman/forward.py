@@ -2,18 +2,21 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.loop import at
-from jaxinf._core.maths import compensated_add, matmul
-from jaxinf._core.sweep import Recursion, Swept, sweep
+from jaxinf._core.maths import compensated_add
+from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
 from jaxinf.gaussian.algebra import Recall, Update, condition
-from jaxinf.kalman.model import Problem, at_step, is_varying, mean_given
+from jaxinf.kalman.model import Moment, Problem, in_force, is_varying, mean_given, split_by_time
 from jaxinf.linalg.factor import Factor, same_to_rounding
+from jaxinf.linalg.matrix import apply, product
+
+# "moments": the means as outputs, and the covariances kept. "all": the means and innovations, and `Kept`.
+Keep = Literal["nothing", "moments", "all"]
 
 
 class Spread(NamedTuple):
@@ -21,7 +24,7 @@ class Spread(NamedTuple):
 
     filtered: Factor
     moved: Array
-    noise: Factor | None  # only if it varies with time
+    noise: Factor
 
 
 class Plan(NamedTuple):
@@ -46,63 +49,61 @@ class Running(NamedTuple):
     predicted: Array
     total: Array  # of the log-likelihood, by coordinate
     error: Array
-    largest_state: Array
+    scale: Array  # the largest sum of magnitudes in a predicted coordinate
     contradiction: Array  # the largest innovation of a determined coordinate
 
 
-def run_forward(problem: Problem, observed: Array, keep: str, skip: bool) -> Swept:
-    """Filter a problem whose covariances are factors, skipping settled covariances if `skip`.
+def run_forward(problem: Problem, observed: Array, keep: Keep, schedule: Schedule) -> Swept:
+    """Filter a problem whose covariances are factors.
 
-    `keep` is "nothing", "moments" (means as outputs, covariances in the table) or "all" (means and
-    innovations as outputs, `Kept` in the table).
+    With lanes, the initial mean has one for each series, and what the covariances depend on has a single one.
     """
     initial, transition, emission = vars(problem.model).values()
-    skip &= not any(is_varying(p) for part in (transition, emission) for p in (part.matrix, part.cov))
+    varies = any(is_varying(p) for part in (transition, emission) for p in (part.matrix, part.cov))
     spread = Spread(initial.cov, initial.cov.loadings, jax.tree.map(jnp.zeros_like, initial.cov))
-    zeros = jnp.zeros(observed.shape[1], initial.mean.dtype)
-    running = Running(initial.mean, zeros, zeros, jnp.zeros_like(initial.mean), zeros)
-    recursion = Recursion(functools.partial(_prepare, keep), functools.partial(_advance, keep), _unchanged)
-    return sweep(recursion, (problem, observed), spread, running, len(observed), observed if skip else None)
+    zeros = jnp.zeros((observed.shape[1], *initial.mean.shape[1:]), initial.mean.dtype)
+    running = Running(initial.mean, zeros, zeros, zeros, zeros)
+    parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
+    recursion = Recursion(*parts, _unchanged, fills=keep != "all")
+    constant, moments = split_by_time(problem)
+    return sweep(recursion, schedule, constant, (spread, running), (moments, observed), None if varies else observed)
 
 
-def contradicted(problem: Problem, running: Running) -> Array:
+def contradicted(running: Running) -> Array:
     """Whether a coordinate that had no variance left differed from its prediction by more than rounding."""
-    matrix = jnp.abs(jax.tree.leaves(problem.model.emission.matrix)[0])
-    scale = matmul(matrix.max(0) if matrix.ndim == 3 else matrix, running.largest_state)
-    return jnp.any(running.contradiction > jnp.sqrt(jnp.finfo(scale.dtype).eps) * scale)
+    return jnp.any(running.contradiction > math.sqrt(jnp.finfo(running.scale.dtype).eps) * running.scale, axis=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _prepare(keep: str, constants: tuple[Problem, Array], spread: Spread, t: Array) -> tuple[Spread, Plan, Any]:
-    problem, observed = constants[0], at(constants[1], t)
-    model = at_step(problem.model, t)
+def _prepare(keep: Keep, constant: Any, spread: Spread, now: tuple[Moment, Array], _: None) -> tuple[Spread, Plan, Any]:
+    (transition, emission), observed = in_force(constant, now[0]), now[1]
     predicted = Factor(spread.moved, spread.filtered.variances).plus(spread.noise)
-    update, filtered, recall = condition(predicted, model.emission.matrix, model.emission.cov, observed, keep == "all")
+    update, filtered, recall = condition(predicted, emission.matrix, emission.cov, observed, keep == "all")
 
     informative = update.precisions != 0
     log_normalizers = jnp.log(jnp.where(informative, update.precisions / math.tau, 1)) / 2
     plan = Plan(update, log_normalizers, observed & ~informative)
     kept = Kept(update, filtered, recall) if recall else filtered.cov() if keep == "moments" else None
-    return Spread(filtered, filtered.mapped(model.transition.matrix).loadings, model.transition.cov), plan, kept
+    return Spread(filtered, product(transition.matrix, filtered.loadings), transition.cov), plan, kept
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(keep: str, constants: tuple[Problem, Array], plan: Plan, running: Running, t: Array) -> tuple[Running, Any]:
-    problem = constants[0]
-    model, y = at_step(problem.model, t), at(problem.observations, t)
-    residual = y - mean_given(model.emission, running.predicted, at(problem.inputs, t))
-    innovation = matmul(plan.update.decorrelate, jnp.where(jnp.isnan(y), 0, residual))
-    mean = running.predicted + matmul(plan.update.gain, innovation)
+def _advance(keep: Keep, constant: Any, plan: Plan, running: Running, now: tuple[Moment, Array]) -> tuple[Running, Any]:
+    moment, observed = now
+    transition, emission = in_force(constant, moment)
+    residual = moment.observation - mean_given(emission, running.predicted, moment.inputs)
+    innovation = apply(plan.update.decorrelate, jnp.where(observed, residual, 0))
+    mean = running.predicted + apply(plan.update.gain, innovation)
 
     log_densities = plan.log_normalizers - innovation * plan.update.precisions * innovation / 2
     running = Running(
-        mean_given(model.transition, mean, at(problem.inputs, t + 1)),
+        mean_given(transition, mean, moment.next_inputs),
         *compensated_add(running.total, running.error, log_densities),
-        jnp.maximum(running.largest_state, jnp.abs(mean)),
+        jnp.maximum(running.scale, apply(jnp.abs(emission.matrix), jnp.abs(mean))),
         jnp.maximum(running.contradiction, jnp.where(plan.determined, jnp.abs(innovation), 0)),
     )
     return running, {"nothing": None, "moments": mean, "all": (mean, innovation)}[keep]
 
 
-def _unchanged(constants: Any, earlier: Spread, spread: Spread, t: Array) -> Array:
+def _unchanged(earlier: Spread, spread: Spread) -> Array:
     return same_to_rounding(earlier.filtered, spread.filtered)

@@ -13,7 +13,7 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, refuse_invalid
 from jaxinf.kalman.derivatives import infer
 from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized
-from jaxinf.kalman.schedule import Outcome, Task
+from jaxinf.kalman.tasks import Outcome, Task
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
 
 

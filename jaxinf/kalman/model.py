@@ -15,7 +15,8 @@ from jaxinf._core.maths import matmul
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
-from jaxinf.linalg.factor import factorize
+from jaxinf.linalg.factor import factorize, factorize_each
+from jaxinf.linalg.matrix import apply, padded
 
 
 @record
@@ -62,37 +63,58 @@ def map_parameters(constant: Callable[..., Any], varying: Callable[..., Any], tr
     return jax.tree.map(apply, tree, *others, is_leaf=is_varying)
 
 
-def at_step(tree: Any, t: Array) -> Any:
-    """The parameters in force at step t. Past the end they repeat, so the last step has a transition too."""
+class Moment(NamedTuple):
+    """What changes from step to step. The transition is the one that leads to the next step."""
 
-    def pick(values: Any) -> Any:
-        return at(jax.tree.map(lambda v: v if len(v) else jnp.zeros((1, *v.shape[1:]), v.dtype), values), t)
+    varying: Any
+    observation: Array
+    inputs: Array | None
+    next_inputs: Array | None
 
-    return map_parameters(lambda parameter: parameter, pick, tree)
+
+def split_by_time(problem: Problem) -> tuple[Any, Moment]:
+    """The constant parameters of the transition and the emission, and every `Moment`, stacked."""
+    steps, parts = len(problem.observations), (problem.model.transition, problem.model.emission)
+
+    def to_the_end(values: Any) -> Any:
+        return jax.tree.map(lambda leaf: padded(leaf, (0, steps - len(leaf))), values)
+
+    constant = map_parameters(lambda parameter: parameter, lambda _: TimeVarying(None), parts)
+    varying = map_parameters(lambda _: None, to_the_end, parts)
+    next_inputs = None if problem.inputs is None else to_the_end(problem.inputs[1:])
+    return constant, Moment(varying, problem.observations, problem.inputs, next_inputs)
+
+
+def in_force(constant: Any, moment: Moment) -> tuple[LinearGaussian, LinearGaussian]:
+    """The transition and the emission of one step."""
+    return map_parameters(lambda parameter, _: parameter, lambda _, value: value, constant, moment.varying)
 
 
 def mean_given(conditional: LinearGaussian, state: Array, inputs: Array | None) -> Array:
     """matrix x + bias + input_matrix u, for one step."""
-    mean = matmul(conditional.matrix, state)
+    mean = apply(conditional.matrix, state)
     if conditional.bias is not None:
         mean += conditional.bias
     if conditional.input_matrix is not None and inputs is not None:
-        mean += matmul(conditional.input_matrix, inputs)
+        mean += apply(conditional.input_matrix, inputs)
     return mean
 
 
 def factorized(model: LinearGaussianSSM) -> tuple[LinearGaussianSSM, list[Check]]:
     """The model with a `Factor` in place of each covariance, and the checks on all of its values."""
+    constant = {name: part.cov for name, part in vars(model).items() if not is_varying(part.cov)}
+    factors = dict(zip(constant, factorize_each(list(constant.values())), strict=True))
     parts, checks = {}, []
     statuses = Status.INVALID_INITIAL, Status.INVALID_TRANSITION, Status.INVALID_EMISSION
     for (name, part), status in zip(vars(model).items(), statuses, strict=True):
         for field, parameter in vars(part).items():
-            message = f"{name}.{field} has a NaN or infinite entry"
-            checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
-        factor, valid = lax.map(factorize, part.cov.values) if is_varying(part.cov) else factorize(part.cov)
-        message = f"{name}.cov is not a covariance: expected a symmetric matrix with no negative variance"
-        checks.append(Check(valid, status, f"{message} in any direction"))
-        parts[name] = dataclasses.replace(part, cov=TimeVarying(factor) if is_varying(part.cov) else factor)
+            if field != "cov":
+                message = f"{name}.{field} has a NaN or infinite entry"
+                checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
+        factor, valid = factors[name] if name in factors else lax.map(factorize, part.cov.values)
+        message = "is not a covariance: expected finite, symmetric, and no negative variance in any direction"
+        checks.append(Check(valid, status, f"{name}.cov {message}"))
+        parts[name] = dataclasses.replace(part, cov=factor if name in factors else TimeVarying(factor))
     return LinearGaussianSSM(**parts), checks
 
 

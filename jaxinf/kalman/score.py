@@ -13,22 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.loop import at
-from jaxinf._core.maths import compensated_add, matmul
-from jaxinf._core.sweep import Recursion, Swept, sweep
+from jaxinf._core.maths import compensated_add
+from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman.backward import recalled
 from jaxinf.kalman.forward import Kept
-from jaxinf.kalman.model import LinearGaussianSSM, Problem, at_step, is_varying
-from jaxinf.linalg.factor import rounding_level
-from jaxinf.linalg.matrix import diagonal, outer, product
+from jaxinf.kalman.model import LinearGaussianSSM, Moment, Problem, in_force, map_parameters, split_by_time
+from jaxinf.linalg.factor import Factor, rounding_level
+from jaxinf.linalg.matrix import apply, diagonal, identity_like, outer, padded, product, transposed
 
 
 class Curvature(NamedTuple):
-    """N of step t + 1, and its product with Cov(x[t + 1], u[t]) given y[..t]."""
+    """The covariance recursion's state on entering step t."""
 
-    information: Array
-    leverage: Array
+    information: Array  # N of step t + 1
+    leverage: Array  # its product with Cov(x[t + 1], u[t]) given y[..t]
+    variances: Array  # of u[t + 1], as the scale for noticing a fixed point
 
 
 class Expected(NamedTuple):
@@ -51,82 +51,92 @@ class Running(NamedTuple):
 
     adjoint: Array  # r of step t + 1
     sources: Array  # the smoothed mean of u[t]
-    totals: Any  # the gradients in the constant parameters, each with its rounding error
+    totals: Any  # the gradients in the constant parameters
+    errors: Any
 
 
-def run_score(problem: Problem, forward: Swept) -> Problem:
-    """The gradient in every leaf of a problem, given with plain covariances, from its forward pass."""
-    model, steps = problem.model, len(problem.observations)
-    parts = model.transition, model.emission
-    zeros = jax.tree.map(lambda p: None if is_varying(p) else jnp.zeros_like(p), parts, is_leaf=is_varying)
-    nothing = jnp.zeros_like(model.initial.mean)
-    flat = Curvature(outer(nothing, nothing), outer(nothing, nothing))
+def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
+    """The gradient in each leaf of a problem, from its forward pass. A factor's is that of its covariance."""
+    parts = jax.tree.map(
+        lambda p: p.loadings if isinstance(p, Factor) else p,
+        (problem.model.transition, problem.model.emission),
+        is_leaf=lambda p: isinstance(p, Factor),
+    )
+    constant, moments = split_by_time(problem._replace(model=LinearGaussianSSM(problem.model.initial, *parts)))
+    nothing, flat = jnp.zeros_like(forward.carry.predicted), jax.tree.map(jnp.zeros_like, forward.state.filtered)
+    lanes = nothing.shape[1:]
+    zeros = map_parameters(lambda p: jnp.zeros(p.shape[: p.ndim - len(lanes)] + lanes, p.dtype), lambda _: None, parts)
+    start = Curvature(flat.loadings, *flat), Running(nothing, nothing, zeros, zeros)
     recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    running = Running(nothing, nothing, (zeros, zeros))
-    swept = sweep(recursion, (problem, forward), flat, running, steps, forward.rows)
+    swept = sweep(recursion, schedule, constant, start, (moments, forward.outputs), forward.rows, forward)
 
     by_step, observations, inputs = swept.outputs
-
-    def gradient(parameter: Any, total: Any, stacked: Any) -> Any:
-        return TimeVarying(stacked[: len(parameter.values)]) if is_varying(parameter) else total
-
-    transition, emission = jax.tree.map(gradient, parts, swept.carry.totals[0], by_step, is_leaf=is_varying)
+    transition, emission = map_parameters(
+        lambda _, total, __: total,
+        lambda values, _, stacked: TimeVarying(stacked[: len(values)]),
+        parts,
+        swept.carry.totals,
+        by_step,
+    )
     if inputs is not None:
-        inputs = jnp.pad(inputs[0][:-1], ((1, 0), (0, 0))) + inputs[1]
+        inputs = padded(inputs[0][:-1], (1, 0)) + inputs[1]
     adjoint = swept.carry.adjoint
     initial = Gaussian(adjoint, (outer(adjoint, adjoint) - swept.state.information) / 2)
     return Problem(LinearGaussianSSM(initial, transition, emission), observations, inputs)
 
 
-@jax.jit
-def _prepare(constants: tuple[Problem, Swept], later: Curvature, t: Array) -> tuple[Curvature, Plan, None]:
-    model, kept = at_step(constants[0].model, t), constants[1].kept(t)
-    (decorrelate, gain, precisions), (loadings, _), recall = kept
-    move = model.transition.matrix
-    information = product(move.T, product(later.information, move))
-    leverage = product(move.T, later.leverage)
+def _sandwich(outside: Array, inside: Array) -> Array:
+    return product(transposed(outside), product(inside, outside))
 
-    sensors, full_gain = product(decorrelate, model.emission.matrix), product(gain, decorrelate)
-    identity = jnp.eye(len(move), dtype=move.dtype)
-    remains = identity - product(gain, sensors)
-    transition = Expected(product(later.leverage, loadings.T), later.information)
-    emission = Expected(
-        product(full_gain.T, identity - product(leverage, loadings.T)),
-        product(decorrelate.T * precisions[None], decorrelate) + product(full_gain.T, product(information, full_gain)),
+
+@jax.jit
+def _prepare(constant: Any, later: Curvature, now: tuple[Moment, Any], kept: Kept) -> tuple[Curvature, Plan, None]:
+    transition, emission = in_force(constant, now[0])
+    (decorrelate, gain, precisions), (loadings, variances), recall = kept
+    information = _sandwich(transition.matrix, later.information)
+    leverage = product(transposed(transition.matrix), later.leverage)
+
+    sensors, full_gain = product(decorrelate, emission.matrix), product(gain, decorrelate)
+    remains = identity_like(loadings) - product(gain, sensors)
+    of_transition = Expected(product(later.leverage, transposed(loadings)), later.information)
+    of_emission = Expected(
+        product(transposed(full_gain), identity_like(loadings) - product(leverage, transposed(loadings))),
+        product(transposed(decorrelate), precisions[:, None] * decorrelate) + _sandwich(full_gain, information),
     )
     earlier = Curvature(
-        product(sensors.T * precisions[None], sensors) + product(remains.T, product(information, remains)),
-        product(sensors.T, recall.from_innovation.T) + product(remains.T, product(leverage, recall.from_posterior.T)),
+        product(transposed(sensors), precisions[:, None] * sensors) + _sandwich(remains, information),
+        product(transposed(sensors), transposed(recall.from_innovation))
+        + product(transposed(remains), product(leverage, transposed(recall.from_posterior))),
+        variances,
     )
-    return earlier, Plan(kept, transition, emission), None
+    return earlier, Plan(kept._replace(recall=recall._replace(noise=None)), of_transition, of_emission), None
 
 
 @jax.jit
-def _advance(constants: tuple[Problem, Swept], plan: Plan, running: Running, t: Array) -> tuple[Running, Any]:
-    (problem, forward), (update, filtered, recall) = constants, plan.kept
-    model, (mean, innovation) = at_step(problem.model, t), at(forward.outputs, t)
-    state = mean + matmul(filtered.loadings, running.sources)
-    carried = matmul(running.adjoint, model.transition.matrix)
-    surprise = matmul(update.precisions * innovation - matmul(carried, update.gain), update.decorrelate)
+def _advance(constant: Any, plan: Plan, running: Running, now: tuple[Moment, Any]) -> tuple[Running, Any]:
+    (moment, (mean, innovation)), (update, filtered, recall) = now, plan.kept
+    transition, emission = in_force(constant, moment)
+    state = mean + apply(filtered.loadings, running.sources)
+    carried = apply(transposed(transition.matrix), running.adjoint)
+    surprise = update.precisions * innovation - apply(transposed(update.gain), carried)
+    surprise = apply(transposed(update.decorrelate), surprise)
 
     gradients = (
-        _gradient(model.transition, plan.transition, running.adjoint, state, at(problem.inputs, t + 1)),
-        _gradient(model.emission, plan.emission, surprise, state, at(problem.inputs, t)),
+        _gradient(transition, plan.transition, running.adjoint, state, moment.next_inputs),
+        _gradient(emission, plan.emission, surprise, state, moment.inputs),
     )
     inputs = None
-    if problem.inputs is not None:
-        pairs = (running.adjoint, model.transition.input_matrix), (surprise, model.emission.input_matrix)
-        inputs = [jnp.zeros_like(problem.inputs[0]) if b is None else matmul(r, b) for r, b in pairs]
+    if moment.inputs is not None:
+        nothing = jnp.zeros((len(moment.inputs), *state.shape[1:]), state.dtype)
+        pairs = (transition.input_matrix, running.adjoint), (emission.input_matrix, surprise)
+        inputs = [nothing if matrix is None else apply(transposed(matrix), r) for matrix, r in pairs]
 
-    parts = problem.model.transition, problem.model.emission
-
-    def pick(varying: bool) -> Any:
-        return jax.tree.map(lambda p, g: g if is_varying(p) == varying else None, parts, gradients, is_leaf=is_varying)
-
-    sums = jax.tree.map(compensated_add, *running.totals, pick(False))
-    totals = tuple(jax.tree.map(lambda _, pair, i=i: pair[i], running.totals[0], sums) for i in (0, 1))
-    adjoint = carried + matmul(surprise, model.emission.matrix)
-    return Running(adjoint, recalled(recall, innovation, running.sources), totals), (pick(True), -surprise, inputs)
+    terms = map_parameters(lambda _, term: term, lambda *_: None, constant, gradients)
+    sums = jax.tree.map(compensated_add, running.totals, running.errors, terms)
+    totals, errors = (jax.tree.map(lambda _, pair, i=i: pair[i], terms, sums) for i in (0, 1))
+    adjoint = carried + apply(transposed(emission.matrix), surprise)
+    by_step = map_parameters(lambda *_: None, lambda _, term: term, constant, gradients)
+    return Running(adjoint, recalled(recall, innovation, running.sources), totals, errors), (by_step, -surprise, inputs)
 
 
 def _gradient(part: LinearGaussian, expected: Expected, adjoint: Array, state: Array, inputs: Any) -> LinearGaussian:
@@ -139,9 +149,8 @@ def _gradient(part: LinearGaussian, expected: Expected, adjoint: Array, state: A
     )
 
 
-def _unchanged(constants: tuple[Problem, Swept], earlier: Curvature, later: Curvature, t: Array) -> Array:
-    scale = rounding_level(later.information.dtype) * jnp.sqrt(jnp.abs(diagonal(later.information)))
-    deviations = jnp.sqrt(constants[1].kept(t).filtered.variances)
-    columns = jnp.sqrt(jnp.abs(diagonal(later.information)))
-    same_information = jnp.abs(later.information - earlier.information) <= outer(scale, columns)
-    return jnp.all(same_information & (jnp.abs(later.leverage - earlier.leverage) <= outer(scale, deviations)))
+def _unchanged(earlier: Curvature, later: Curvature) -> Array:
+    roots = jnp.sqrt(jnp.abs(diagonal(later.information)))
+    allowed = rounding_level(roots.dtype) * roots
+    moved = jnp.abs(later.information - earlier.information) > outer(allowed, roots)
+    return ~jnp.any(moved | (jnp.abs(later.leverage - earlier.leverage) > outer(allowed, jnp.sqrt(later.variances))))

@@ -16,8 +16,8 @@ from jax.scipy.linalg import block_diag
 
 from jaxinf._core.maths import divide_or_zero, einsum, matmul
 from jaxinf.gaussian import LinearGaussian
-from jaxinf.kalman.model import Problem, map_parameters, mean_given
-from jaxinf.linalg.matrix import outer, product, symmetric_part
+from jaxinf.kalman.model import Moment, Problem, in_force, mean_given, split_by_time
+from jaxinf.linalg.matrix import identity_like, outer, product, symmetric_part
 
 # A direction is wide if later observations shrink its variance by this much.
 WIDE = 64
@@ -53,26 +53,20 @@ class Step(NamedTuple):
 
 def filter_steps(problem: Problem, guide: Guide) -> Step:
     """Filter, and return every step."""
-    initial, *parts = vars(problem.model).values()
-    identity = jnp.eye(len(initial.mean), dtype=initial.mean.dtype)
+    initial, (constant, moments) = problem.model.initial, split_by_time(problem)
+    identity = identity_like(initial.cov)
 
-    def padded(values: Array) -> Array:
-        return jnp.pad(values, [(0, len(problem.observations) - len(values))] + [(0, 0)] * (values.ndim - 1))
-
-    def step(predicted: tuple[Array, Array, Array, Array], now: Any) -> tuple[Any, Step]:
-        varying, y, guide, inputs, next_inputs = now
-        transition, emission = map_parameters(lambda p, _: p, lambda _, value: value, parts, varying)
-        mean, moved, cov, noise = predicted
-        residual = jnp.where(guide.informative, y - mean_given(emission, mean, inputs), 0)
+    def step(predicted: tuple[Array, Array, Array, Array], now: tuple[Moment, Guide]) -> tuple[Any, Step]:
+        (mean, moved, cov, noise), (moment, guide) = predicted, now
+        transition, emission = in_force(constant, moment)
+        residual = jnp.where(guide.informative, moment.observation - mean_given(emission, mean, moment.inputs), 0)
         rows = jnp.concatenate([moved, identity], axis=1)
         result = _update(mean, rows, block_diag(cov, symmetric_part(noise)), emission, residual, guide)
-        mean = mean_given(transition, result.mean, next_inputs)
+        mean = mean_given(transition, result.mean, moment.next_inputs)
         return (mean, product(transition.matrix, result.basis), result.cov, transition.cov), result
 
-    varying = map_parameters(lambda _: None, padded, parts)
-    next_inputs = None if problem.inputs is None else padded(problem.inputs[1:])
     first = initial.mean, jnp.zeros_like(identity), jnp.zeros_like(identity), initial.cov
-    return lax.scan(step, first, (varying, problem.observations, guide, problem.inputs, next_inputs))[1]
+    return lax.scan(step, first, (moments, guide))[1]
 
 
 def total_log_likelihood(steps: Step) -> Array:
@@ -83,7 +77,7 @@ def total_log_likelihood(steps: Step) -> Array:
 
 def filtered_moments(steps: Step) -> tuple[Array, Array]:
     """The filtered means and covariances."""
-    return steps.mean, symmetric_part(_in_basis(steps.basis, steps.cov, steps.basis))
+    return steps.mean, _in_basis(steps.basis, steps.cov, steps.basis)
 
 
 class _Smoothed(NamedTuple):
@@ -122,7 +116,7 @@ def smoothed_moments(steps: Step) -> tuple[Array, Array, Array]:
     last = _Smoothed(zeros[0], steps.cov[-1], zeros[0], zeros, identity)
     means, covs, crosses = lax.scan(step, last, steps, reverse=True)[1]
     lag_one = _in_basis(steps.basis[1:], crosses[1:], steps.basis[:-1])
-    return means, symmetric_part(_in_basis(steps.basis, covs, steps.basis)), lag_one
+    return means, _in_basis(steps.basis, covs, steps.basis), lag_one
 
 
 def _in_basis(left: Array, cov: Array, right: Array) -> Array:

@@ -1,6 +1,5 @@
 """Covariances as W diag(d) Wᵀ: positive semidefinite by construction, and free of square roots."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -11,28 +10,25 @@ from jaxtyping import Bool, Float
 
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.linalg.matrix import SMALL, diagonal, outer, product, symmetric_part
-
-# Unrolled pivots run in two thirds of the time, and each adds 30 ms of compilation.
-MOST_UNROLLED_PIVOTS = 10
+from jaxinf.linalg.matrix import diagonal, outer, product, symmetric_part, transposed, with_lanes
 
 
 class Factor(NamedTuple):
     """The covariance of `loadings @ u`, where the entries of u are independent with these `variances`."""
 
-    loadings: Float[Array, "size sources"]
-    variances: Float[Array, " sources"]
+    loadings: Float[Array, "size sources *lanes"]
+    variances: Float[Array, " sources *lanes"]
 
-    def cov(self) -> Float[Array, "size size"]:
+    def cov(self) -> Float[Array, "size size *lanes"]:
         """The covariance itself, exactly symmetric."""
-        full = product(self.loadings * self.variances[None], self.loadings.T)
-        return jnp.where(np.tri(len(full), dtype=bool), full, full.T)
+        full = product(self.loadings * self.variances[None], transposed(self.loadings))
+        return jnp.where(with_lanes(np.tri(len(full), dtype=bool), full), full, transposed(full))
 
-    def diagonal(self) -> Float[Array, " size"]:
+    def diagonal(self) -> Float[Array, " size *lanes"]:
         """The diagonal of the covariance."""
         return (self.loadings * self.variances[None] * self.loadings).sum(1)
 
-    def mapped(self, matrix: Float[Array, "rows size"]) -> "Factor":
+    def mapped(self, matrix: Float[Array, "rows size *lanes"]) -> "Factor":
         """The factor of `matrix @ x`."""
         return Factor(product(matrix, self.loadings), self.variances)
 
@@ -52,8 +48,9 @@ def same_to_rounding(a: Factor, b: Factor) -> Bool[Array, ""]:
     level = rounding_level(a.variances.dtype)
     deviations = jnp.sqrt(a.variances)
     scale = deviations[:, None] + jnp.abs(a.loadings) * deviations[None]
-    same_loadings = jnp.abs(a.loadings - b.loadings) * deviations[None] <= level * scale
-    return jnp.all(same_loadings & (jnp.abs(a.variances - b.variances) <= level * a.variances)[None])
+    moved = jnp.abs(a.loadings - b.loadings) * deviations[None] > level * scale
+    # A lane of NaN counts as settled, so that it does not hold up the others.
+    return ~jnp.any(moved | (jnp.abs(a.variances - b.variances) > level * a.variances)[None])
 
 
 @jax.jit
@@ -88,66 +85,9 @@ def factorize(cov: Float[Array, "size size"]) -> tuple[Factor, Bool[Array, ""]]:
     return Factor(columns.T, pivots), jnp.all(semidefinite & symmetric & jnp.isfinite(cov))
 
 
-def triangularize(factor: Factor, floors: Float[Array, " size"] | None = None) -> Factor:
-    """The same covariance as L diag(d) Lᵀ with L unit lower triangular.
-
-    d[i] is the variance of coordinate i given those before it. If that is at most `floors[i]` it becomes
-    zero, with a zero column below it. This is Thornton's weighted modified Gram-Schmidt (Bierman,
-    Factorization Methods for Discrete Sequential Estimation, chapter VI).
-    """
-    size, limits = len(factor.loadings), jnp.finfo(factor.variances.dtype)
-    # Below this, some terms of a sum of squares have underflowed and the rest no longer add up to it.
-    underflow = jnp.full(size, limits.tiny / limits.eps, limits.dtype)
-    floors = underflow if floors is None else jnp.maximum(floors, underflow)
-    if size <= MOST_UNROLLED_PIVOTS:
-        return _unrolled(factor, floors)
-    if max(factor.loadings.shape) <= 3 * SMALL and size <= 3 * SMALL:
-        return _looped(factor, floors)
-    return lax.platform_dependent(factor, floors, cpu=_householder, default=_looped)
-
-
-def _regress(rows: Array, pivot: Array, variances: Array, place: Array | int, floor: Array) -> Factor:
-    """The coefficient of each row on the row `pivot`, which is at `place`, and the pivot's variance."""
-    covariances = (rows * (pivot * variances)[None]).sum(1)
-    variance = at(covariances, place)
-    negligible = variance <= floor
-    return Factor(covariances * jnp.where(negligible, 0, 1 / variance), jnp.where(negligible, 0, variance))
-
-
-def _unit_lower(columns: Array) -> Array:
-    size = len(columns)
-    return jnp.where(np.tri(size, k=-1, dtype=bool), columns.T, np.eye(size, dtype=columns.dtype))
-
-
-def _unrolled(factor: Factor, floors: Array) -> Factor:
-    rows, columns, pivots = factor.loadings, [], []
-    for j in range(len(rows)):
-        column, pivot = _regress(rows, rows[0], factor.variances, 0, floors[j])
-        rows = rows[1:] - outer(column[1:], rows[0])
-        columns.append(jnp.pad(column, (j, 0)))
-        pivots.append(pivot)
-    return Factor(_unit_lower(jnp.stack(columns)), jnp.stack(pivots))
-
-
-def _looped(factor: Factor, floors: Array) -> Factor:
-    def project(j: Array, partial: tuple[Array, Factor]) -> tuple[Array, Factor]:
-        rows, (columns, pivots) = partial
-        column, pivot = _regress(rows, at(rows, j), factor.variances, j, at(floors, j))
-        return rows - outer(column, at(rows, j)), Factor(put(columns, j, column), put(pivots, j, pivot))
-
-    size = len(floors)
-    empty = Factor(jnp.zeros((size, size), floors.dtype), jnp.zeros_like(floors))
-    _, (columns, pivots) = lax.fori_loop(0, size, project, (factor.loadings, empty))
-    return Factor(_unit_lower(columns), pivots)
-
-
-def _householder(factor: Factor, floors: Array) -> Factor:
-    # QR under a block of zeros is modified Gram-Schmidt, rounding errors included (Björck and Paige, 1992).
-    # Without the zeros, a small variance is lost beside a large one, and a zero pivot keeps its column.
-    size = len(floors)
-    roots = factor.loadings * jnp.sqrt(factor.variances)[None]
-    upper = jnp.linalg.qr(jnp.pad(roots, ((0, 0), (size, 0))).T, mode="r")
-    deviations = diagonal(upper)
-    result = Factor(_unit_lower(divide_or_zero(upper, deviations[:, None])), deviations**2)
-    pivoted_on_noise = jnp.any((deviations != 0) & (result.variances <= floors))
-    return lax.cond(pivoted_on_noise, functools.partial(_looped, factor, floors), lambda: result)
+def factorize_each(covs: list[Array]) -> list[tuple[Factor, Bool[Array, ""]]]:
+    """`factorize` for several sizes in one loop, which is compiled once."""
+    size = max(map(len, covs))
+    stacked = jnp.stack([jnp.pad(cov, (0, size - len(cov))) for cov in covs])
+    (loadings, variances), valid = lax.map(factorize, stacked)
+    return [(Factor(loadings[i, :n, :n], variances[i, :n]), valid[i]) for i, n in enumerate(map(len, covs))]

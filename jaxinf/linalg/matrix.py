@@ -2,51 +2,104 @@
 
 A library call costs more than the arithmetic of a small matrix, and cannot be part of a one-kernel loop.
 So small operands are multiplied and summed element-wise, and only large ones go to BLAS and LAPACK.
+
+Any operand may have a last axis of lanes: independent problems side by side, where the compiler can use
+vector instructions. `vmap` puts that axis first, where it cannot.
 """
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core.kernel import fenced
 from jaxinf._core.loop import at, put
-from jaxinf._core.maths import matmul
+from jaxinf._core.maths import einsum
 
 # The largest dimension at which a product with one doubled side stays within the one-kernel limit.
 SMALL = 12
 
 
-def product(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Float[Array, "rows columns"]:
-    """The matrix product, at full precision."""
-    if a.size * b.shape[1] > 2 * SMALL**3:
-        return matmul(a, b)
+def with_lanes(matrix: Any, like: Array) -> Array:
+    """A constant matrix, repeated over the lanes of the matrix `like`."""
+    lanes = like.shape[2:]
+    return jnp.broadcast_to(matrix.reshape(matrix.shape + (1,) * len(lanes)), matrix.shape + lanes)
+
+
+def identity_like(matrix: Float[Array, "n n *lanes"]) -> Float[Array, "n n *lanes"]:
+    """The identity."""
+    return with_lanes(np.eye(len(matrix), dtype=matrix.dtype), matrix)
+
+
+def transposed(matrix: Float[Array, "rows columns *lanes"]) -> Float[Array, "columns rows *lanes"]:
+    """Aᵀ."""
+    return matrix.swapaxes(0, 1)
+
+
+def padded(array: Array, *widths: tuple[int, int]) -> Array:
+    """`jnp.pad` with zeros on the leading axes."""
+    config = [(*width, 0) for width in widths] + [(0, 0, 0)] * (array.ndim - len(widths))
+    return lax.pad(array, np.zeros((), array.dtype), config)
+
+
+def product(
+    a: Float[Array, "rows inner *lanes"], b: Float[Array, "inner columns *lanes"]
+) -> Float[Array, "rows columns *lanes"]:
+    """A B, at full precision."""
+    if a.shape[0] * a.shape[1] * b.shape[1] > 2 * SMALL**3:
+        return einsum("ik...,kj...->ij...", a, b)
     return (a[:, :, None] * b[None]).sum(1)
 
 
-def outer(a: Float[Array, " rows"], b: Float[Array, " columns"]) -> Float[Array, "rows columns"]:
+def apply(a: Float[Array, "rows inner *lanes"], x: Float[Array, " inner *lanes"]) -> Float[Array, " rows *lanes"]:
+    """A x, at full precision."""
+    if max(a.shape[:2]) > SMALL:
+        return einsum("ik...,k...->i...", a, x)
+    if x.shape[1:] in ((), (1,)):
+        return (a * x[None]).sum(1)
+    return _apply_in_lanes(a, x)
+
+
+@fenced
+def _apply_in_lanes(a: Array, x: Array) -> Array:
+    # Written out, since a reduction over many lanes cannot be part of a one-kernel loop.
+    return functools.reduce(jnp.add, (a[:, k] * x[k, None] for k in range(len(x))))
+
+
+def outer(a: Float[Array, " rows *lanes"], b: Float[Array, " columns *lanes"]) -> Float[Array, "rows columns *lanes"]:
     """a bᵀ."""
     return a[:, None] * b[None]
 
 
-def symmetric_part(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+def symmetric_part(matrix: Float[Array, "n n *lanes"]) -> Float[Array, "n n *lanes"]:
     """(A + Aᵀ) / 2."""
-    return matrix / 2 + matrix.mT / 2
+    return matrix / 2 + transposed(matrix) / 2
 
 
-def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+def diagonal(matrix: Float[Array, "n n *lanes"]) -> Float[Array, " n *lanes"]:
     """The diagonal, as a strided slice: `jnp.diagonal` is a gather or a branch on the platform."""
-    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+    n = len(matrix)
+    return lax.slice_in_dim(matrix.reshape(n * n, *matrix.shape[2:]), 0, n * n, n + 1)
 
 
-def invert_unit_lower(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def invert_unit_lower(lower: Float[Array, "n n *lanes"]) -> Float[Array, "n n *lanes"]:
     """The inverse of a lower triangular matrix with ones on its diagonal."""
-    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    identity = identity_like(lower)
     if len(lower) <= 2:
         return 2 * identity - lower
     if len(lower) > SMALL:
-        return solve_triangular(lower, identity, lower=True, unit_diagonal=True)
+
+        def solve(lower: Array, identity: Array) -> Array:
+            return solve_triangular(lower, identity, lower=True, unit_diagonal=True)
+
+        return (solve if lower.ndim == 2 else jax.vmap(solve, -1, -1))(lower, identity)
 
     def substitute(i: Array, inverse: Array) -> Array:
-        return put(inverse, i, at(identity, i) - matmul(at(lower, i), inverse))
+        return put(inverse, i, at(identity, i) - apply(transposed(inverse), at(lower, i)))
 
     return lax.fori_loop(0, len(lower), substitute, jnp.zeros_like(lower))
