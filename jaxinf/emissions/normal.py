@@ -50,12 +50,33 @@ class Normal(Emission):
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
         values, missing = split_missing(observations)
-        deviations = jnp.sqrt(by_coordinate(self.variances))
-        # Scaling before squaring keeps the range, whatever the units.
-        standardized = (values - by_coordinate(self.means)) * (1 / deviations)
-        log = -0.5 * standardized * standardized - (jnp.log(deviations) + 0.5 * math.log(2 * math.pi))
-        return Evidence(jnp.where(missing, 0, log).sum(0))
+        log = _log_density(values, missing, by_coordinate(self.means), by_coordinate(self.variances))
+        return Evidence(log.sum(0))
 
     def sample(self, key: Array, states: Array) -> Array:
         means = self.means[states]
         return means + jnp.sqrt(self.variances)[states] * jax.random.normal(key, means.shape, means.dtype)
+
+
+def _standardized(values: Array, means: Array, variances: Array) -> Array:
+    # Scaling before squaring keeps the range, whatever the units.
+    return (values - means) * (1 / jnp.sqrt(variances))
+
+
+@jax.custom_jvp
+def _log_density(values: Array, missing: Array, means: Array, variances: Array) -> Array:
+    z = _standardized(values, means, variances)
+    return jnp.where(missing, 0, -0.5 * z * z - 0.5 * (jnp.log(variances) + math.log(2 * math.pi)))
+
+
+@_log_density.defjvp
+def _log_density_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # Written out, the gradient is two sums over time. Autodiff makes twice as many passes over the table.
+    (values, missing, means, variances), (d_values, _, d_means, d_variances) = primals, tangents
+    z, deviations = _standardized(values, means, variances), jnp.sqrt(variances)
+    change = (
+        z * (d_means / deviations)
+        - z * (d_values / deviations)
+        + (z * z - 1) * (0.5 * d_variances / variances)
+    )
+    return _log_density(*primals), jnp.where(missing, 0, change)

@@ -8,7 +8,6 @@ from jaxtyping import Bool, Float, Int
 
 from jaxinf._core.members import in_any_member
 from jaxinf.emissions import Evidence
-from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.model import HMM
 
 
@@ -38,11 +37,6 @@ def length_of(series: Float[Array, "time coordinate"]) -> Int[Array, ""]:
     """The number of steps up to the last one at which anything is observed."""
     counts = jnp.arange(1, len(series) + 1, dtype=jnp.int32)
     return jnp.where(jnp.isnan(series), 0, counts[:, None]).max()
-
-
-def with_prior(log: Float[Array, "time state"], initial: Array, times: Array) -> Float[Array, "time state"]:
-    """Log-likelihoods with the initial distribution as one more piece of evidence on step zero."""
-    return log + jnp.where(times[:, None] == 0, log_of(initial)[None], 0)
 
 
 def needs_range(transition: Float[Array, "state state"]) -> Bool[Array, ""]:

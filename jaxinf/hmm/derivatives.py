@@ -17,13 +17,14 @@ from jaxinf.hmm import forward_backward, multilinear
 from jaxinf.hmm.chain import Chain, as_chain
 from jaxinf.hmm.forward_backward import Marginals, Score
 from jaxinf.hmm.model import HMM
+from jaxinf.hmm.schedule import in_groups
 
 Routine = Callable[[Chain], tuple[Array, Any]]
 
 
 def _differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Routine:
     """`values` gives a log-likelihood and more. The rest takes its derivatives from `same_values`."""
-    routine = jax.custom_jvp(values)
+    routine = jax.custom_jvp(lambda chain: in_groups(values, chain.evidence.log.size)(chain))
 
     @routine.defjvp
     def rule(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Any, Any]:

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.maths import compensated_add, nan_unless
+from jaxinf._core.loop import at, put
+from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf.emissions import Evidence
-from jaxinf.hmm import messages
-from jaxinf.hmm.chain import Chain, length_of, needs_range, reported, with_prior
+from jaxinf.emissions.probabilities import log_of
+from jaxinf.hmm.chain import Chain, length_of, needs_range, reported
+from jaxinf.hmm.messages import messages
 from jaxinf.hmm.model import HMM
 from jaxinf.hmm.numbers import Scaled, Wide
 from jaxinf.hmm.schedule import in_blocks, largest
@@ -41,15 +43,15 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
     offsets = jnp.arange(blocks.shape[1], dtype=jnp.int32)
 
     def run(kind: Any) -> Array:
-        transition = kind.of(model.transition)
+        transition, prior = kind.of(model.transition), log_of(model.initial)
 
         def absorb(carry: tuple[Any, Array, tuple[Array, Array]], block: Array) -> tuple[Any, None]:
-            before, start, sums = carry
-            times = start + offsets
-            weights, shift = _weights(kind, model.emission.evidence(block).merged(), model.initial, times)
-            joint = messages.forward(transition, weights, times, before)
-            term = _log_likelihood(joint.sum(1), shift, times < length)
-            return (joint[-1], start + len(block), compensated_add(*sums, term)), None
+            before, done, sums = carry
+            log = model.emission.evidence(block).merged()
+            weights, first, shift = _weights(kind, log, jnp.where(done == 0, prior, 0), offsets)
+            joint = messages(transition, weights, -done, select(done == 0, first, before), weighted=True)
+            term = _log_likelihood(joint.sum(1), shift, done + offsets < length)
+            return (joint[-1], done + len(block), compensated_add(*sums, term)), None
 
         zero = jnp.zeros((), series.dtype)
         return lax.scan(absorb, (kind.of(model.initial), jnp.int32(0), (zero, zero)), blocks)[0][2][0]
@@ -61,8 +63,8 @@ def filtered(chain: Chain) -> tuple[Array, Float[Array, "time state"]]:
     """The log-likelihood, and the distribution of each state given the evidence so far."""
 
     def run(kind: Any) -> tuple[Array, Array]:
-        weights, shift = _weights(kind, chain.evidence.merged(), chain.initial, chain.times)
-        joint = messages.forward(kind.of(chain.transition), weights, chain.times, kind.of(chain.initial))
+        weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
+        joint = messages(kind.of(chain.transition), weights, jnp.int32(0), first, weighted=True)
         total = joint.sum(1)
         value = reported(_log_likelihood(total, shift, chain.times < chain.length), chain.valid)
         return value, nan_unless(jnp.isfinite(value), (joint / total).real())
@@ -81,7 +83,7 @@ def smoothed(chain: Chain, pairwise: bool) -> tuple[Array, Marginals]:
             if pairwise
             else None
         )
-        marginals = Marginals(both.probs, counts, pairs)
+        marginals = Marginals((both.joint * both.back / both.overlap).real(), counts, pairs)
         return both.log_likelihood, nan_unless(jnp.isfinite(both.log_likelihood), marginals)
 
     return _in_fitting_numbers(run, chain.transition)
@@ -96,15 +98,17 @@ def scored(chain: Chain) -> tuple[Array, Score]:
     log, factor = chain.evidence
 
     def run(kind: Any) -> tuple[Array, Score]:
-        both, real = _two_filters(kind, chain), (chain.times < chain.length)[:, None]
-        first = kind.exp(chain.evidence.merged()[0] - both.shift[0]) * both.others[0]
-        initial = _saturated(jnp.where(real[0], first.real(), 0), chain.initial)
-        transition = _saturated(both.leaving.outer_sum(both.arriving).real(), chain.transition)
+        both = _two_filters(kind, chain, keep_ahead=factor is not None)
+        back = both.back * both.counted
+        first = kind.exp(chain.evidence.merged()[0] - both.shift[0]) * (both.back[0] * both.counted[0])
+        initial = _saturated(first, chain.initial)
+        transition = _saturated(both.leaving.outer_sum(both.arriving), chain.transition)
         by_factor = None
         if factor is not None:
-            unfactored = kind.exp(with_prior(log - both.shift, chain.initial, chain.times))
-            by_factor = _saturated(jnp.where(real, (unfactored * both.others).real(), 0), factor)
-        score = Score(initial, transition, Evidence(jnp.where(real, both.probs, 0), by_factor))
+            unfactored = log - both.shift
+            unfactored = kind.exp(put(unfactored, 0, unfactored[0] + log_of(chain.initial)))
+            by_factor = _saturated(both.ahead * unfactored * back, factor)
+        score = Score(initial, transition, Evidence((both.joint * back).real(), by_factor))
         finite = jnp.isfinite(both.log_likelihood)
         return both.log_likelihood, jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), score)
 
@@ -112,28 +116,37 @@ def scored(chain: Chain) -> tuple[Array, Score]:
 
 
 class _TwoFilters(NamedTuple):
+    """The forward and backward passes. A step has the posterior `joint * back / overlap`."""
+
     log_likelihood: Array
-    probs: Float[Array, "time state"]
     shift: Float[Array, "time 1"]  # what `_weights` took out of the log-likelihoods
-    others: Any  # the posterior of each step with its own weight left out
+    ahead: Any  # `joint` without the step's own weight; None unless asked for
+    joint: Any
+    back: Any
+    overlap: Any
+    counted: Any  # 1 / overlap, and zero over padding
     leaving: Any  # the pair (t, t + 1) has the posterior leaving[t, i] A[i, j] arriving[t, j]
     arriving: Any
 
 
-def _two_filters(kind: Any, chain: Chain) -> _TwoFilters:
-    weights, shift = _weights(kind, chain.evidence.merged(), chain.initial, chain.times)
-    ahead, back = messages.both_ways(kind.of(chain.transition), weights, chain.length)
-    joint, real = ahead * weights, chain.times < chain.length
-    total = joint.sum(1)
-    back = back / (joint * back).sum(1)
-    moves = kind.of(real[1:, None].astype(shift.dtype))
+def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilters:
+    weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
+    last, real = jnp.maximum(chain.length - 1, 0), chain.times < chain.length
+    forward = messages(kind.of(chain.transition), weights, jnp.int32(0), first, weighted=not keep_ahead)
+    back = messages(kind.of(chain.transition.T), weights, last, at(weights, last), reverse=True)
+    ahead, joint = (forward, put(forward * weights, 0, first)) if keep_ahead else (None, forward)
+    total, overlap = joint.sum(1), (joint * back).sum(1)
+    counted = kind.of(real[:, None].astype(shift.dtype)) / overlap
     return _TwoFilters(
-        log_likelihood=reported(_log_likelihood(total, shift, real), chain.valid),
-        probs=(joint * back).real(),
-        shift=shift,
-        others=ahead * back,
+        reported(_log_likelihood(total, shift, real), chain.valid),
+        shift,
+        ahead,
+        joint,
+        back,
+        overlap,
+        counted,
         leaving=(joint / total)[:-1],
-        arriving=(weights * back)[1:] * moves,
+        arriving=(weights * back * counted)[1:],
     )
 
 
@@ -141,19 +154,25 @@ def _in_fitting_numbers(run: Callable[[Any], Any], transition: Array) -> Any:
     return lax.cond(needs_range(transition), partial(run, Wide), partial(run, Scaled))
 
 
-def _weights(kind: Any, log: Array, initial: Array, times: Array) -> tuple[Any, Float[Array, "time 1"]]:
-    """The likelihoods, times the prior at step zero, over the largest of each step; and the log of that."""
-    shift = largest(with_prior(log, initial, times), 1)
+def _weights(kind: Any, log: Array, prior: Array, times: Array) -> tuple[Any, Any, Float[Array, "time 1"]]:
+    """Each step's likelihoods over their largest, the same for the first step with the prior, and the logs.
+
+    The first step stays apart because choosing it entry by entry triples the cost of `exp`.
+    """
+    shift, first_shift = largest(log, 1), largest(log[0] + prior, 0)
     # The shift goes first, so that a large common part does not round the prior away.
-    return kind.exp(with_prior(log - shift, initial, times)), shift
+    first = kind.exp(log[0] - first_shift + prior)
+    return kind.exp(log - shift), first, jnp.where(times[:, None] == 0, first_shift[0], shift)
 
 
 def _log_likelihood(totals: Any, shift: Array, real: Array) -> Array:
     return jnp.where(real, (totals.log() + shift)[:, 0], 0).sum()
 
 
-def _saturated(gradient: Array, parameter: Array) -> Array:
+def _saturated(mass: Any, parameter: Array) -> Array:
     """At a zero the true gradient can pass any float. A finite one still vanishes against a zero tangent."""
-    largest_float = float(jnp.finfo(gradient.dtype).max)
+    largest_float = float(jnp.finfo(parameter.dtype).max)
+    # NaN is an overflow times the zero of padding.
+    gradient = jnp.where(mass.real() > 0, mass.real(), 0)
     # The margin lets the gradients of many steps or members be added.
     return jnp.minimum(gradient, jnp.where(parameter == 0, largest_float * 2.0**-32, largest_float))

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinf._core.maths import compensated_add, einsum, matmul
+from jaxinf._core.maths import compensated_add
 from jaxinf._core.records import record
 from jaxinf.emissions.probabilities import is_zero
-from jaxinf.hmm.schedule import in_blocks, largest, summed
+from jaxinf.hmm.schedule import contract, in_blocks, largest, summed
 
 
 class _Indexed:
@@ -52,15 +52,15 @@ class Scaled(_Indexed):
 
     def sum(self, axis: int) -> "Scaled":
         """The sum along an axis, which is kept."""
-        return Scaled(self.value.sum(axis, keepdims=True))
+        return Scaled(summed(self.value, axis))
 
     def push(self, matrix: Self) -> "Scaled":
         """The product of this row vector and a matrix."""
-        return Scaled(matmul(self.value, matrix.value))
+        return Scaled(contract(self.value, matrix.value))
 
     def outer_sum(self, other: Self) -> "Scaled":
         """The sum of the outer products of the rows of two tables."""
-        return Scaled(einsum("ti,tj->ij", self.value, other.value))
+        return Scaled(contract(self.value, other.value))
 
 
 @record
@@ -122,9 +122,6 @@ class Wide(_Indexed):
         blocks = in_blocks((self, other), entries_per_step=math.prod(shape), fill=0)
         total = Wide.of(lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0])
         return Wide(total.mantissa, total.exponent + headroom)
-
-
-Numbers = Scaled | Wide
 
 
 def _layout(dtype: np.dtype) -> tuple[np.dtype, int, int]:

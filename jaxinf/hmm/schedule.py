@@ -1,29 +1,121 @@
 """How the recursions are laid out for the compiler. Nothing here changes a result beyond rounding."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
-from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
+from jaxinf._core.loop import at, put
+from jaxinf._core.maths import HIGHEST
 
 # XLA's CPU backend rewrites a longer reduction as a windowed one, which is six times slower in a loop.
 _LONGEST_REDUCTION = 32
 # From here a step dwarfs the cost of dispatching it, and JAX 0.10 cannot compile its sums as one kernel.
 _KERNEL_STATES = 128
-# A block of steps holds about this many entries, so that its tables stay in the cache.
+# A block of steps or a group of members holds about this many entries, so that its tables stay in the cache.
 _BLOCK_ENTRIES = 2**14
+# JAX 0.12 grants one kernel to a loop over long arrays only if its step is small: a plain vector this long.
+_SMALL_STEP = 16
+# Any other loop is given its rows this many entries at a time. Otherwise a step costs 500 ns more.
+_KERNEL_ENTRIES = 2**12
 
 
-def over_time(loop: Callable[..., Any], states: int) -> Callable[..., Any]:
-    """A function that loops over time, as one kernel on a CPU where that pays.
-
-    The loop should fill one array only: JAX 0.12 ignores the request if it fills two long ones.
-    """
+def over_time(loop: Function, states: int) -> Function:
+    """A function that loops over time, as one kernel on a CPU where that pays."""
     return tuned(loop, one_kernel(loop)) if states < _KERNEL_STATES else loop
+
+
+def scan_rows(step: Function, constants: Any, carry: Any, rows: Array, reverse: bool = False) -> Array:
+    """The outputs of a scan of `step(constants, carry, row, t) -> (carry, output)`, each shaped like a row."""
+    steps, states, entries = len(rows), rows.shape[-1], math.prod(rows.shape[1:])
+    size = max(1, _KERNEL_ENTRIES // entries)
+
+    def run(constants: Any, carry: Any, rows: Array, offset: Any = 0, count: Any = None) -> tuple[Any, Array]:
+        def advance(done: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
+            index = lax.convert_element_type(len(rows) - 1 - done if reverse else done, jnp.int32)
+            carry, output = step(constants, state[0], at(rows, index), offset + index)
+            return carry, put(state[1], index, output)
+
+        return lax.fori_loop(0, len(rows) if count is None else count, advance, (carry, jnp.zeros_like(rows)))
+
+    def whole(*args: Any) -> Array:
+        return run(*args)[1]
+
+    def by_block(constants: Any, carry: Any, rows: Array) -> Array:
+        # The first block is cut short and the second overwrites its spare rows, so nothing is padded.
+        def advance(state: tuple[Array, Any, Array], _: None) -> tuple[Any, None]:
+            done, carry, outputs = state
+            offset, count = steps - size - done if reverse else done, (steps - done - 1) % size + 1
+            block = lax.dynamic_slice_in_dim(rows, offset, size)
+            carry, block = one_kernel(run)(constants, carry, block, offset, count)
+            return (done + count, carry, lax.dynamic_update_slice_in_dim(outputs, block, offset, 0)), None
+
+        return lax.scan(advance, (jnp.int32(0), carry, jnp.zeros_like(rows)), length=-(-steps // size))[0][2]
+
+    direct = steps <= size or states >= _KERNEL_STATES or entries == states <= _SMALL_STEP
+    return (over_time(whole, states) if direct else tuned(whole, by_block))(constants, carry, rows)
+
+
+def in_groups(function: Function, entries: int) -> Function:
+    """The same function, which under `vmap` on a CPU takes a cacheful of members at a time.
+
+    `entries` is the size of one member's table. The whole batch at once takes twice the time.
+    """
+    function = jax.jit(function)  # so that it is traced once
+    grouped = custom_vmap(function)
+
+    @grouped.def_vmap
+    def batch(size: int, flags: list[Any], *args: Any) -> tuple[Any, Any]:
+        batched = tuple(flags)
+        whole, groups = jax.vmap(function, batch_axes(batched)), _parts(size, entries)
+
+        def by_group(*args: Any) -> Any:
+            if groups == size:
+                return member_by_member(function, batched)(*args)
+            cut = jax.tree.map(
+                lambda leaf, flag: _cut(leaf, groups, mode="edge") if flag else leaf, args, batched
+            )
+            results = member_by_member(whole, batched)(*cut)
+            return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], results)
+
+        outputs = whole(*args) if groups == 1 else lax.platform_dependent(*args, cpu=by_group, default=whole)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return grouped
+
+
+def in_blocks(tree: Any, entries_per_step: int, fill: float) -> Any:
+    """Each leaf with its time axis cut into (block, step), and filled up at the end."""
+    blocks = _parts(len(jax.tree.leaves(tree)[0]), entries_per_step)
+    return jax.tree.map(lambda leaf: _cut(leaf, blocks, constant_values=fill), tree)
+
+
+def _parts(rows: int, entries_per_row: int) -> int:
+    return max(1, -(-rows // max(1, _BLOCK_ENTRIES // entries_per_row)))
+
+
+def _cut(array: Array, parts: int, **filling: Any) -> Array:
+    size = max(1, -(-len(array) // parts))
+    padding = [(0, parts * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, padding, **filling).reshape(parts, size, *array.shape[1:])
+
+
+def contract(a: Array, b: Array) -> Array:
+    """The sum of products over the first axis of each, at full precision."""
+
+    def at_precision(precision: lax.Precision) -> Function:
+        return lambda a, b: lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision)
+
+    # A CPU has only full precision, but JAX 0.12 takes five to ten times as long if it is asked for.
+    return lax.platform_dependent(
+        a, b, cpu=at_precision(lax.Precision.DEFAULT), default=at_precision(HIGHEST)
+    )
 
 
 def largest(values: Array, axis: int) -> Array:
@@ -32,26 +124,24 @@ def largest(values: Array, axis: int) -> Array:
 
 
 def summed(values: Array, axis: int) -> Array:
-    """The sum along an axis, which is kept."""
+    """The sum of non-negative values along an axis, which is kept."""
+    if axis > 0 and values.shape[axis] <= 16:
+        # XLA hands a plain sum to a library, which is slow on short rows and needs its terms stored first.
+        return _reduce(values, axis, lambda a, b: a + abs(b), 0)
     return _reduce(values, axis, lax.add, 0)
+
+
+def first_largest(values: Array) -> Array:
+    """`argmax` of a vector, as two reductions that vectorise: half the time at 16 entries."""
+    places = jnp.where(
+        values == largest(values, 0), jnp.arange(len(values), dtype=jnp.int32), len(values) - 1
+    )
+    return _reduce(places, 0, lax.min, len(values) - 1)[0]
 
 
 def _reduce(values: Array, axis: int, combine: Callable[[Array, Array], Array], unit: float) -> Array:
     size, start = values.shape[axis], values.dtype.type(unit)
-    width = _LONGEST_REDUCTION if size < _KERNEL_STATES else size
+    width = _LONGEST_REDUCTION if size <= 16 * _LONGEST_REDUCTION else size  # each piece compiles anew
     pieces = [lax.slice_in_dim(values, i, min(i + width, size), axis=axis) for i in range(0, size, width)]
     parts = [lax.reduce(piece, start, combine, (axis,)) for piece in pieces]
     return jnp.expand_dims(functools.reduce(combine, parts), axis)
-
-
-def in_blocks(tree: Any, entries_per_step: int, fill: float) -> Any:
-    """Each leaf with its time axis cut into (block, step), and filled up at the end."""
-    steps = len(jax.tree.leaves(tree)[0])
-    blocks = max(1, -(-steps // max(1, _BLOCK_ENTRIES // entries_per_step)))
-    size = max(1, -(-steps // blocks))
-
-    def cut(leaf: Array) -> Array:
-        padding = [(0, blocks * size - steps)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, constant_values=fill).reshape(blocks, size, *leaf.shape[1:])
-
-    return jax.tree.map(cut, tree)

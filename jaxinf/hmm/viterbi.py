@@ -4,36 +4,49 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxinf._core.loop import at
+from jaxinf._core.loop import at, put
 from jaxinf.emissions.probabilities import log_of
-from jaxinf.hmm.chain import Chain, reported, with_prior
-from jaxinf.hmm.schedule import largest, over_time
+from jaxinf.hmm.chain import Chain, reported
+from jaxinf.hmm.schedule import first_largest, in_groups, largest, over_time, scan_rows
 
 
 def best_path(chain: Chain) -> tuple[Array, Int[Array, " time"]]:
     """The joint log-probability of the best path and the evidence, and the path."""
-    log, moves = chain.evidence.merged(), log_of(chain.transition)
-    weights = with_prior(log - largest(lax.stop_gradient(log), 1), chain.initial, chain.times)
-    states = over_time(_search, len(moves))(*lax.stop_gradient((moves, weights)), chain.length)
-    real = chain.times < chain.length
-    steps = jnp.concatenate([log_of(chain.initial)[states[:1]], moves[states[:-1], states[1:]]])
-    value = reported(jnp.where(real, steps + log[chain.times, states], 0).sum(), chain.valid)
-    finite = jnp.isfinite(value)
-    return jnp.where(finite, value, lax.stop_gradient(value)), jnp.where(finite, states, -1)
+    prior, moves, log = log_of(chain.initial), log_of(chain.transition), chain.evidence.merged()
+    search = in_groups(_search, log.size)
+    states, possible = search(*lax.stop_gradient((prior, moves, log)), jnp.maximum(chain.length - 1, 0))
+    # Summed along the path, the value has its derivatives for free.
+    terms = jnp.concatenate([prior[states[:1]], moves[states[:-1], states[1:]]]) + log[chain.times, states]
+    value = jnp.where(possible, jnp.where(chain.times < chain.length, terms, 0).sum(), -jnp.inf)
+    return reported(value, chain.valid), jnp.where(possible & chain.valid, states, -1)
 
 
-def _search(moves: Array, weights: Float[Array, "time state"], length: Array) -> Array:
-    def ahead(carry, weight):
-        scores, t = carry
-        scores = jnp.where(t == 0, 0, largest(scores[:, None] + moves, 0)[0] - largest(scores, 0)) + weight
-        return (scores, t + 1), scores
+def _search(prior: Array, moves: Array, log: Float[Array, "time state"], last: Array) -> tuple[Array, Array]:
+    """The best path to step `last`, and whether it is possible.
 
-    table = lax.scan(ahead, (weights[0], jnp.int32(0)), weights)[1]
-    into = moves.T
+    Only scores are stored. The way back repeats one column of each maximisation, which costs less than
+    tracking where every maximum came from.
+    """
+    table = scan_rows(_advance, moves, prior, log)
+    final = at(table, last)
+    states = over_time(_way_back, len(moves))(moves.T, table, jnp.full(len(log), first_largest(final)), last)
+    return states, largest(final, 0)[0] > -jnp.inf
 
-    def back(carry, scores):
-        state, t = carry
-        state = lax.argmax(scores + jnp.where(t >= length - 1, 0, at(into, state)), 0, jnp.int32)
-        return (state, t - 1), state
 
-    return lax.scan(back, (jnp.int32(0), jnp.int32(len(table) - 1)), table, reverse=True)[1]
+def _advance(moves: Array, scores: Array, row: Array, t: Array) -> tuple[Array, Array]:
+    """The log-probability of the best path into each state at step t, up to a constant."""
+    # Both terms are kept near zero, or float32 would soon be too coarse to tell the paths apart.
+    arriving = largest(scores[:, None] + moves, 0)[0] - largest(scores, 0)
+    scores = jnp.where(t == 0, scores, arriving) + (row - largest(row, 0))
+    return scores, scores
+
+
+def _way_back(into: Array, table: Float[Array, "time state"], states: Array, last: Array) -> Array:
+    """The path, given `states` filled with its state at step `last`."""
+
+    def step(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (later, states), t = carry, last - 1 - done
+        state = first_largest(at(table, t) + at(into, later))
+        return state, put(states, t, state)
+
+    return lax.fori_loop(jnp.int32(0), last, step, (states[0], states))[1]

@@ -134,7 +134,7 @@ def test_hessian_of_a_posterior_at_zeros(x64):
 
 def test_derivatives_at_zeros_survive_underflow_in_float32():
     # State 0 falls 170 nats behind, yet the last observation would fit it, by way of a zero.
-    ys = np.array([0, 7, 14, 14, 6], np.float32)
+    ys = [0.0, 7.0, 14.0, 14.0, 6.0]
     model = unit_normal([1, 0, 0], LEFT_TO_RIGHT, [0, 7, 14], np.float32)
     model = hmm.HMM(
         model.initial, model.transition, emissions.Normal(model.emission.means, np.float32([0.6, 1, 9]))
