@@ -84,7 +84,7 @@ def optimistix(problem, gradient=False, normal_equations=False):
     import lineax
     import optimistix
 
-    # It has no default tolerance. These are the loosest at which its answers agree with the others'.
+    # It has no default tolerance. These are a hundred times looser than jaxinf's.
     tolerance = 1e-8 if jax.config.jax_enable_x64 else 1e-4
     linear_solver = lineax.Normal(lineax.Cholesky()) if normal_equations else lineax.QR()
     solver = optimistix.LevenbergMarquardt(tolerance, tolerance, linear_solver=linear_solver)
@@ -114,14 +114,16 @@ def beside_optimistix(name, problem, target, gradient=False, x64=True):
 
 
 def large(name, problem):
-    job = beside_optimistix(name, problem, 3)
-    job.peers["SciPy trf"] = partial(scipy, problem, "trf")
-    return job
+    peers = {
+        "optimistix (Cholesky)": partial(optimistix, problem, normal_equations=True),
+        "SciPy trf": partial(scipy, problem, "trf"),
+    }
+    return Job(f"Least squares, {name}", partial(ours, problem), peers, 3, "optimistix (Cholesky)")
 
 
 JOBS = [
     beside_optimistix("5,000 fits of 4 parameters to 64 points", Peak(64, 5000), 4),
-    beside_optimistix("the same in float32", Peak(64, 5000), None, x64=False),
+    beside_optimistix("5,000 fits in float32", Peak(64, 5000), None, x64=False),
     beside_optimistix("value and gradient through 5,000 fits", Peak(64, 5000), 4, gradient=True),
     beside_optimistix("200 fits of 12 parameters to 500 points", Neuron(500, 12, 200), None),
     Job(

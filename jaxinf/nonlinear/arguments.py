@@ -1,4 +1,4 @@
-"""From the pytrees that users pass to `least_squares` to flat vectors and the arguments of a jitted function."""
+"""From the pytrees that users pass to flat vectors and the arguments of a jitted function."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -6,8 +6,6 @@ with J W = Q orthonormal, in which H is the identity plus the second term. Any c
 so the rule can be differentiated again.
 """
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,20 +44,18 @@ def _rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Minimum,
     def gated(change: Array) -> Array:
         return jnp.where(succeeded, change, 0)
 
-    data = [
-        jnp.where(succeeded, leaf, lax.stop_gradient(leaf)) if _is_traced_float(leaf) else leaf
-        for leaf in problem.data
-    ]
-    problem = dataclasses.replace(problem, data=data)
+    problem = problem.with_data(
+        {
+            i: jnp.where(succeeded, leaf, lax.stop_gradient(leaf))
+            for i, leaf in enumerate(problem.data)
+            if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        }
+    )
     x_change, cost_change = _changes(problem, minimum, {i: gated(change) for i, change in moving.items()})
     return minimum, changes._replace(x=gated(x_change), cost=gated(cost_change))
 
 
 differentiable_minimum.defjvp(_rule, symbolic_zeros=True)
-
-
-def _is_traced_float(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _changes(problem: Problem, minimum: Minimum, moving: dict[int, Array]) -> tuple[Vector, Array]:
@@ -68,18 +64,18 @@ def _changes(problem: Problem, minimum: Minimum, moving: dict[int, Array]) -> tu
     basis, floor = lax.stop_gradient(minimum.system).whitening_basis()
     orthonormal, residual = problem.linearize(x, basis)
 
-    def residual_and_gradient(x: Vector, values: dict[int, Array]) -> tuple[Array, Vector]:
+    def residual_and_gradient(values: dict[int, Array]) -> tuple[Array, Vector]:
         """r, and Jᵀr with r held fixed."""
-        data = [values.get(i, leaf) for i, leaf in enumerate(problem.data)]
-        value, pull_back = jax.vjp(lambda x: problem.function(x, data), x)
-        return value, pull_back(residual)[0]
+        changed = problem.with_data(values)
+        return changed.residual(x), changed.pull_back(x, residual)
 
     def bend(direction: Vector) -> Vector:
+        """Σ rᵢ∇²rᵢ times a direction."""
         return jax.jvp(lambda x: problem.pull_back(x, residual), (x,), (direction,))[1]
 
     hessian = matmul(orthonormal, orthonormal.T) + matmul(jax.vmap(bend)(basis), basis.T)
     values = {i: problem.data[i] for i in moving}
-    _, (residual_change, turn) = jax.jvp(lambda v: residual_and_gradient(x, v), (values,), (moving,))
+    _, (residual_change, turn) = jax.jvp(residual_and_gradient, (values,), (moving,))
     gradient_change = matmul(orthonormal, residual_change) + matmul(basis, turn)
     x_change = -matmul(solve_semidefinite(hessian, gradient_change, floor), basis)
     # The cost is stationary in x, so only the data move it.

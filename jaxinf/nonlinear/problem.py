@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxinf._core.maths import matmul
 from jaxinf._core.records import record, static
 from jaxinf.nonlinear.system import Vector
 
@@ -26,8 +27,10 @@ class Problem:
         `jax.closure_convert` would leave traced integers behind, such as indices under `vmap`.
         """
         closed = jax.make_jaxpr(residual)(x)
-        jaxpr = closed.jaxpr
-        return cls(lambda x, data: jax.core.eval_jaxpr(jaxpr, data, x)[0], list(closed.consts))
+        data = list(closed.consts)
+        # From JAX 0.12 a jaxpr keeps its constants, and caches would keep them alive. This one has none.
+        jaxpr = jax.make_jaxpr(lambda x, data: jax.core.eval_jaxpr(closed.jaxpr, data, x))(x, data).jaxpr
+        return cls(lambda x, data: jax.core.eval_jaxpr(jaxpr, [], x, *data)[0], data)
 
     def residual(self, x: Vector) -> Float[Array, " m"]:
         """r(x)."""
@@ -43,4 +46,12 @@ class Problem:
 
     def pull_back(self, x: Vector, weights: Float[Array, " m"]) -> Vector:
         """J(x)ᵀ weights."""
-        return jax.vjp(self.residual, x)[1](weights)[0]
+        try:
+            return jax.vjp(self.residual, x)[1](weights)[0]
+        except (ValueError, NotImplementedError):
+            # The residual has no reverse mode, as with a `while_loop`. Forward mode takes n times as long.
+            return matmul(self.linearize(x)[0], weights)
+
+    def with_data(self, changed: dict[int, Any]) -> "Problem":
+        """The problem with some of its data replaced, by position."""
+        return Problem(self.function, [changed.get(i, leaf) for i, leaf in enumerate(self.data)])

@@ -74,7 +74,7 @@ class Stopping:
         self, x: Vector, system: DenseSystem, gauss_newton: Vector, progress: Progress, before: DenseSystem
     ) -> Array:
         """Whether the undamped step shows x to be stationary. A damped step can be short anywhere."""
-        eps = jnp.finfo(x.dtype).eps
+        eps = float(jnp.finfo(x.dtype).eps)
         reducible = system.reducible
         # A small step alone would stop early far from the origin, and a small angle alone where one large
         # residual hides the others.

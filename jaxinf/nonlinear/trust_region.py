@@ -67,7 +67,7 @@ def advance(state: State, at_trial: DenseSystem, rule: StepRule, stopping: Stopp
     converged = stopping.has_converged(x, system, gauss_newton, progress, state.system)
     next_step = rule.step(system, gauss_newton, scale, radius)
     endings = [
-        (~jnp.isfinite(system.residual_norm), Status.NONFINITE_RESIDUAL),
+        (~jnp.isfinite(system.residual_norm) | ~jnp.all(jnp.isfinite(x)), Status.NONFINITE_RESIDUAL),
         (~jnp.all(jnp.isfinite(system.column_norms)), Status.NONFINITE_JACOBIAN),
         (converged, Status.SUCCESS),
         (progress.has_stalled(x, next_step), Status.STALLED),

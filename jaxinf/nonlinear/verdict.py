@@ -6,8 +6,9 @@ rank or the residual is mostly rounding error. Such endings are rare, so the exa
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxinf._core.kernel import tuned
 from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.status import Status
 from jaxinf.linalg.qr import length
@@ -26,7 +27,14 @@ def final_status(problem: Problem, state: State) -> Array:
     may_be_saddle = state.system.is_deficient | (state.iterations == 0)
     fits_exactly = (state.system.residual_norm == 0) | (rounding(state.x, state.system) > 0.1)
     is_doubtful = (state.status == int(Status.STALLED)) | (converged & may_be_saddle & ~fits_exactly)
-    return rarely(is_doubtful, lambda: _examine(problem, state), state.status)
+    # On a CPU this takes the members of a batch one at a time, so only the doubtful ones need a Hessian.
+    examine = tuned(_examine_if, _examine_if)
+    return rarely(is_doubtful, lambda: examine(problem, state, is_doubtful), state.status)
+
+
+@jax.jit
+def _examine_if(problem: Problem, state: State, is_doubtful: Array) -> Array:
+    return lax.cond(is_doubtful, lambda: _examine(problem, state), lambda: state.status)
 
 
 def _examine(problem: Problem, state: State) -> Array:

@@ -40,6 +40,14 @@ def test_the_start_has_no_influence():
     assert jax.grad(lambda start: least_squares(curved, start, (5.0,)).x)(2.0) == 0
 
 
+def test_a_residual_without_reverse_mode():
+    def residual(x, t):
+        _, square = jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * x), (0, x**0))
+        return x - t, square + 1
+
+    assert_allclose(jax.jvp(lambda t: least_squares(residual, 0, (t,)).x, (5.0,), (1.0,)), [1, 1 / 9], 1e-4)
+
+
 def test_integer_tracers_in_a_closure():
     def picked(table, index):
         return least_squares(lambda x: curved(x, table[index]), 0).x

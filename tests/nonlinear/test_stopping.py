@@ -106,6 +106,7 @@ def test_l6_a_start_where_nothing_can_be_computed_fails(method, dtype):
         assert np.isnan(sol.x).all() and np.isnan(sol.cost)
         with pytest.raises(InferenceError, match=status.name):
             sol.raise_if_failed()
+    assert family.solve("ignored", [2, np.nan], method=method).status == Status.NONFINITE_RESIDUAL
 
 
 @both_methods
