@@ -24,7 +24,7 @@ class Status(enum.IntEnum):
     SUCCESS = 0, "the computation succeeded"
 
     MAX_ITERATIONS = 1, "the solver reached max_iterations before it converged"
-    NONFINITE_RESIDUAL = 2, "the residual is NaN or infinite at x0"
+    NONFINITE_RESIDUAL = 2, "x0, or the residual at x0, is NaN or infinite"
     NONFINITE_JACOBIAN = 3, "the Jacobian of the residual is NaN or infinite at x0"
     STALLED = 4, "no step lowers the cost, although the point is not a minimum: is the residual smooth there?"
     SADDLE_POINT = 5, "the gradient vanishes at a saddle point or a maximum of the cost: start elsewhere"
