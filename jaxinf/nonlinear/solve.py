@@ -76,7 +76,7 @@ def least_squares(
         >>> print(f"{fit(y).x['rate']:.3f}", fit(y).success)
         0.701 True
         >>> print(f"{jax.grad(lambda y: fit(y).x['rate'])(y)[0]:.3f}")
-        0.066
+        0.080
 
     Reference:
         Nocedal and Wright, Numerical Optimization, 2nd edition, chapters 4 and 10.

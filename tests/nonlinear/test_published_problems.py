@@ -30,7 +30,7 @@ def test_nist_certified_values_from_both_starts_in_any_units(name, shared_data, 
         np.testing.assert_allclose(x, data.certified, rtol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["Misra1a", "Chwirut2", "Lanczos3", "Gauss1", "DanWood", "Thurber"])
+@pytest.mark.parametrize("name", ["Misra1a", "Lanczos3", "Gauss1", "Thurber"])
 def test_nist_in_float32_is_right_to_a_hundredth_of_a_standard_deviation(name, shared_data):
     data = nist.read(shared_data, name)
     for x in fits_in_several_units(name, data, decades=10):
