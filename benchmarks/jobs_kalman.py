@@ -121,9 +121,7 @@ def cuthbert(problem):
             return jnp.where(moves, f, jnp.eye(len(f))), jnp.zeros(len(f)), jnp.where(moves, root_q, 0)
 
         times = jnp.arange(len(ys))
-        method = kalman.build_filter(
-            mean, root_p, dynamics, lambda t: (h, jnp.zeros(len(h)), root_r, ys[t])
-        )
+        method = kalman.build_filter(mean, root_p, dynamics, lambda t: (h, jnp.zeros(len(h)), root_r, ys[t]))
         states = cuthbert.filter(method, times, method.init_prepare())
         log_likelihood = states.log_normalizing_constant[-1]
         if problem.verb == "smooth":

@@ -10,7 +10,7 @@ from jax import Array
 
 
 def as_array(value: Any, name: str) -> Any:
-    """A JAX or NumPy array. Host data stays on the host, so that nothing is dispatched before the jitted call.
+    """A JAX or NumPy array. Host data stays there, so that nothing is dispatched before the jitted call.
 
     Entries that NumPy masks or pandas marks as absent become NaN.
     """
@@ -19,7 +19,7 @@ def as_array(value: Any, name: str) -> Any:
     elif isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
         array = jnp.asarray(value)
     elif isinstance(value, np.ma.MaskedArray):
-        array = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+        array = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
     else:
         try:
             array = np.asarray(value)

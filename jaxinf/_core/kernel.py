@@ -36,7 +36,9 @@ def one_kernel(function: Function) -> Function:
             pairs = zip(leaves, passed, strict=True)
             own = [jnp.zeros(leaf.shape, leaf.dtype) if value is None else value for leaf, value in pairs]
             firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim).reshape(()) for x in jax.tree.leaves(passed)]
-            return function(*structure.unflatten(own)), sum(lax.convert_element_type(x, "float32") for x in firsts)
+            return function(*jax.tree.unflatten(structure, own)), sum(
+                lax.convert_element_type(x, "float32") for x in firsts
+            )
 
         passed = lax.optimization_barrier([leaf if jnp.size(leaf) else None for leaf in leaves])
         results, touched = xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")(passed)
@@ -59,7 +61,7 @@ def member_by_member(function: Function, batched: tuple[Any, ...]) -> Function:
 
         def member(own: list[Any]) -> Any:
             merged = [shared if leaf is None else leaf for leaf, shared in zip(own, leaves, strict=True)]
-            return function(*structure.unflatten(merged))
+            return function(*jax.tree.unflatten(structure, merged))
 
         return lax.map(member, [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)])
 

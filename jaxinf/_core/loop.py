@@ -1,24 +1,24 @@
 """The loop over time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.kernel import one_kernel, tuned
-from jaxinf._core.maths import select
 
 
 def at(tree: Any, index: Array | int) -> Any:
     """`leaf[index]` for each leaf, without the cost of wrapping negative indices."""
     if isinstance(index, int):
         return jax.tree.map(lambda leaf: lax.index_in_dim(leaf, index, 0, False), tree)
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree
+    )
 
 
-def put(tree: Any, index: Array, values: Any) -> Any:
+def put(tree: Any, index: Array | int, values: Any) -> Any:
     """`leaf.at[index].set(value)` for each leaf, as a slice update that a loop does in place."""
 
     def update(leaf: Array, value: Array) -> Array:

@@ -20,7 +20,7 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision=HIGHEST)
 
 
-def divide_or_zero(numerator: Array, denominator: Array) -> Array:
+def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
     """The quotient, or zero with finite derivatives where the denominator is zero."""
     zero = denominator == 0
     return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))

@@ -17,7 +17,7 @@ from jaxinf._core.loop import at, put
 from jaxinf._core.maths import select
 
 # JAX 0.12 does not compile a loop as one kernel if two of its independent operations touch larger arrays.
-LARGEST_BLOCK_BYTES = 2**18 - 1
+LARGEST_BLOCK_BYTES = 2**17
 
 
 class Recursion(NamedTuple):
@@ -40,20 +40,36 @@ class Schedule(NamedTuple):
     blocks: bool = False
     dear_kernel: bool = False  # whether the two parts together are safe to compile as one kernel
     cheap_kernel: bool = False
+    skips: bool = True
+    # The most steps whose results are kept. A sweep that has to prepare more gives up.
+    capacity: int | None = None
+
+
+class Table(NamedTuple):
+    """What a sweep kept. Step t has row `rows[t]` of the values, or row t if there are no rows."""
+
+    values: Any
+    rows: Array | None
+
+    def by_step(self) -> Any:
+        """What each step kept, time first."""
+        if self.rows is None:
+            return self.values
+        gather = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        return jax.tree.map(lambda leaf: leaf.at[self.rows].get(**gather), self.values)
+
+
+NO_TABLE = Table(None, None)
 
 
 class Swept(NamedTuple):
-    """The result of a sweep. What step t kept is row `rows[t]` of `kept`, or row t if there are no rows."""
+    """The result of a sweep."""
 
     state: Any
     carry: Any
     outputs: Any
-    kept: Any
-    rows: Array | None
-
-    def kept_by_step(self) -> Any:
-        """What each step kept, time first."""
-        return self.kept if self.rows is None else _take(self.kept, self.rows)
+    kept: Table
+    complete: Array  # false if the capacity ran out
 
 
 def sweep(
@@ -63,32 +79,31 @@ def sweep(
     start: tuple[Any, Any],
     xs: Any,
     keys: Array | None,
-    earlier: Swept | None = None,
+    earlier: Table = NO_TABLE,
 ) -> Swept:
     """Run both parts along `xs`, from a state and a carry.
 
     Equal `keys` at neighbouring steps promise that `prepare` is the same function at both. Without keys
     nothing is skipped.
     """
-    table, rows = (None, None) if earlier is None else (earlier.kept, earlier.rows)
     if schedule.blocks:
-        return _Blocks(recursion, schedule, constants, start, xs, keys, table, rows).run()
+        return _Blocks(recursion, schedule, constants, start, xs, keys, earlier).run()
 
     def step(both: tuple[Any, Any], now: tuple[Any, Any]) -> tuple[Any, Any]:
         return _step(recursion, constants, both, now)[:2]
 
-    (state, carry), (outputs, kept) = lax.scan(step, start, (xs, table), reverse=recursion.reverse)
-    return Swept(state, carry, outputs, kept, None)
+    (state, carry), (outputs, kept) = lax.scan(
+        step, start, (xs, earlier.by_step()), reverse=recursion.reverse
+    )
+    return Swept(state, carry, outputs, Table(kept, None), jnp.bool(True))
 
 
-def _step(recursion: Recursion, constants: Any, both: tuple[Any, Any], now: tuple[Any, Any]) -> tuple[Any, Any, Any]:
+def _step(
+    recursion: Recursion, constants: Any, both: tuple[Any, Any], now: tuple[Any, Any]
+) -> tuple[Any, Any, Any]:
     state, plan, kept = recursion.prepare(constants, both[0], *now)
     carry, output = recursion.advance(constants, plan, both[1], now[0])
     return (state, carry), (output, kept), plan
-
-
-def _take(tree: Any, rows: Array) -> Any:
-    return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), tree)
 
 
 def _zeros(shapes: Any, *leading: int) -> Any:
@@ -103,6 +118,16 @@ class _Watch(NamedTuple):
     age: Array  # since the keys last changed
 
 
+class _Progress(NamedTuple):
+    block: Array  # the blocks taken
+    slot: Array  # those of them that were prepared
+    watch: _Watch | None
+    state: Any
+    carry: Any
+    outputs: Any
+    table: Table
+
+
 class _Blocks:
     """One sweep in blocks. The first block is the short one, so that later blocks overwrite its padding."""
 
@@ -114,13 +139,14 @@ class _Blocks:
         start: tuple[Any, Any],
         xs: Any,
         keys: Array | None,
-        table: Any,
-        rows: Array | None,
+        earlier: Table,
     ) -> None:
         self.recursion, self.schedule, self.constants, self.start = recursion, schedule, constants, start
-        self.xs, self.table, self.rows = xs, table, rows
+        self.xs, self.earlier = xs, earlier
         self.steps = len(jax.tree.leaves(xs)[0])
-        one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (xs, table))
+        one = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), (xs, earlier.values)
+        )
         _, self.results, self.plan = jax.eval_shape(lambda *a: _step(recursion, *a), constants, start, one)
 
         # Settling is noticed up to two blocks late, so short series take short blocks.
@@ -128,13 +154,16 @@ class _Blocks:
         fitting = LARGEST_BLOCK_BYTES // row_bytes
         self.size = min(self.steps, max(4, min(fitting, 64, max(8, self.steps // 64))))
         self.count = -(-self.steps // self.size)
+        self._last = 0 if recursion.reverse else self.size - 1
         self.padding = self.count * self.size - self.steps
-        self.repeats = None if keys is None or self.count < 3 else self._repeats(keys)
+        self.repeats = None if keys is None or not schedule.skips or self.count < 3 else self._repeats(keys)
 
     def _repeats(self, keys: Array) -> Array:
         """For each block, whether all of its steps have the keys of the step before it."""
         same = (keys[1:] == keys[:-1]).reshape(self.steps - 1, -1)
-        same = jnp.pad(same[::-1] if self.recursion.reverse else same, ((self.padding + 1, self.size), (0, 0)))
+        same = jnp.pad(
+            same[::-1] if self.recursion.reverse else same, ((self.padding + 1, self.size), (0, 0))
+        )
         return same.reshape(self.count + 1, -1).all(1)
 
     def _offset(self, block: Array) -> Array:
@@ -143,52 +172,72 @@ class _Blocks:
 
     def _read(self, tree: Any, block: Array) -> Any:
         offset = self._offset(block)
-        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, self.size, allow_negative_indices=False), tree)
+        return jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, offset, self.size, allow_negative_indices=False), tree
+        )
 
-    def _write(self, tree: Any, block: Array, values: Any) -> Any:
+    def _write(self, tree: Any, offset: Array, values: Any) -> Any:
         def write(leaf: Array, value: Array) -> Array:
             value = jnp.broadcast_to(value, (self.size, *leaf.shape[1:]))
-            return lax.dynamic_update_slice_in_dim(leaf, value, self._offset(block), 0, allow_negative_indices=False)
+            return lax.dynamic_update_slice_in_dim(leaf, value, offset, 0, allow_negative_indices=False)
 
         return jax.tree.map(write, tree, values)
 
     def run(self) -> Swept:
-        zero = jnp.int32(0)
-        outputs, kept = _zeros(self.results, self.steps)
-        skips = self.repeats is not None
-        rows = jnp.arange(self.steps, dtype=jnp.int32) if skips and not self.recursion.fills else None
-        first = zero, _Watch(self.start[0], zero, zero) if skips else None, Swept(*self.start, outputs, kept, rows)
-        return lax.while_loop(lambda partial: partial[0] < self.count, self._dear_then_cheap, first)[2]
+        zero, (output, kept), capacity = jnp.int32(0), self.results, self.schedule.capacity
+        slots = self.count if capacity is None else min(self.count, capacity // self.size)
+        table = Table(_zeros(kept, self.steps), None)
+        if self.repeats is not None and (capacity or not self.recursion.fills):
+            table = Table(_zeros(kept, slots * self.size), jnp.zeros(self.steps, jnp.int32))
+        watch = None if self.repeats is None else _Watch(self.start[0], zero, zero)
+        first = _Progress(zero, zero, watch, *self.start, _zeros(output, self.steps), table)
+        last = lax.while_loop(
+            lambda p: (p.block < self.count) & (p.slot < slots), self._dear_then_cheap, first
+        )
+        return Swept(last.state, last.carry, last.outputs, last.table, last.block == self.count)
 
-    def _dear_then_cheap(self, partial: tuple[Array, Any, Swept]) -> tuple[Array, Any, Swept]:
-        block, watch, swept = partial
-        table = self._read(self.table, block) if self.rows is None else _take(self.table, self._read(self.rows, block))
+    def _dear_then_cheap(self, progress: _Progress) -> _Progress:
+        block, slot, watch, state, carry, outputs, (values, rows) = progress
+        earlier = self._read(self.earlier.values if self.earlier.rows is None else self.earlier.rows, block)
+        if self.earlier.rows is not None:
+            earlier = self.earlier._replace(rows=earlier).by_step()
         length = jnp.where(block == 0, self.size - self.padding, self.size).astype(jnp.int32)
         repeats = None if self.repeats is None else at(self.repeats, block)
         dear = one_kernel(self._dear) if self.schedule.dear_kernel else self._dear
-        both, plan, (outputs, kept), watch, settled = dear(
-            self.constants, (swept.state, swept.carry), (self._read(self.xs, block), table), length, watch, repeats
+        (state, carry), plan, (output, kept), watch, settled = dear(
+            self.constants, (state, carry), (self._read(self.xs, block), earlier), length, watch, repeats
         )
-        written = self._write((swept.outputs, swept.kept), block, (outputs, kept))
-        swept = Swept(both[0], both[1], written[0], written[1], swept.rows)
-        if self.repeats is None:
-            return block + 1, watch, swept
+        place = self._offset(block) if rows is None else slot * self.size
+        own_rows = None if rows is None else place + jnp.arange(self.size, dtype=jnp.int32)
+        outputs, rows = self._write((outputs, rows), self._offset(block), (output, own_rows))
+        values, block = self._write(values, place, kept), block + 1
 
-        last = 0 if self.recursion.reverse else self.size - 1
+        if self.repeats is not None and rows is None:
+            last = at(kept, self._last)
+            block, carry, (outputs, values) = self._repeat(
+                settled, plan, last, (block, carry, (outputs, values))
+            )
+        elif self.repeats is not None:
+            last = place + self._last
+            block, carry, (outputs, rows) = self._repeat(settled, plan, last, (block, carry, (outputs, rows)))
+        return _Progress(block, slot + 1, watch, state, carry, outputs, Table(values, rows))
+
+    def _repeat(
+        self, settled: Array, plan: Any, kept: Any, first: tuple[Array, Any, Any]
+    ) -> tuple[Array, Any, Any]:
+        """Take blocks on one plan for as long as it holds, writing `kept` beside each output."""
         cheap = one_kernel(self._cheap) if self.schedule.cheap_kernel else self._cheap
-        repeated = at(kept, last) if self.recursion.fills else self._offset(block) + last
 
-        def repeat(inner: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
-            block, carry, written = inner
-            carry, outputs = cheap(self.constants, plan, carry, self._read(self.xs, block))
-            return block + 1, carry, self._write(written, block, (outputs, repeated))
+        def repeat(partial: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+            block, carry, written = partial
+            carry, output = cheap(self.constants, plan, carry, self._read(self.xs, block))
+            return block + 1, carry, self._write(written, self._offset(block), (output, kept))
 
-        target = "kept" if self.recursion.fills else "rows"
-        first = block + 1, swept.carry, (swept.outputs, getattr(swept, target))
-        block, carry, written = lax.while_loop(lambda inner: settled & at(self.repeats, inner[0]), repeat, first)
-        return block, watch, swept._replace(carry=carry, outputs=written[0], **{target: written[1]})
+        return lax.while_loop(lambda partial: settled & at(self.repeats, partial[0]), repeat, first)
 
-    def _dear(self, constants: Any, both: Any, xs: Any, length: Array, watch: Any, repeats: Any) -> tuple[Any, ...]:
+    def _dear(
+        self, constants: Any, both: Any, xs: Any, length: Array, watch: Any, repeats: Any
+    ) -> tuple[Any, ...]:
         def step(i: Array, partial: tuple[Any, Any, Any, Any]) -> tuple[Any, Any, Any, Any]:
             _, both, _, written = partial
             i = self.size - 1 - i if self.recursion.reverse else i
@@ -205,7 +254,9 @@ class _Blocks:
         state, unchanged = both[0], self.recursion.unchanged
         still = repeats & unchanged(watch.anchor, state) & unchanged(before, state)
         watch = _Watch(
-            select(still, watch.anchor, state), jnp.where(still, watch.quiet + 1, 0), jnp.where(repeats, watch.age + 1, 0)
+            select(still, watch.anchor, state),
+            jnp.where(still, watch.quiet + 1, 0),
+            jnp.where(repeats, watch.age + 1, 0),
         )
         # A recursion that was slow to come this far is still creeping, so the wait grows with its age.
         return both, plan, results, watch, watch.quiet > watch.age // 16

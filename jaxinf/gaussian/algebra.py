@@ -1,6 +1,6 @@
 """Conditioning in factored form: the Kalman update and the smoother's gain are one triangularisation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +27,7 @@ class Recall(NamedTuple):
 
     from_innovation: Float[Array, "state observed *lanes"]
     from_posterior: Float[Array, "state state *lanes"]
-    noise: Factor
+    noise: Any  # a `Factor`, or None where only means are recalled
 
 
 def condition(
@@ -39,7 +39,7 @@ def condition(
 ) -> tuple[Update, Factor, Recall | None]:
     """Condition x on the observed coordinates of y = matrix x + noise, and return its triangular factor.
 
-    Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts no covariance.
+    Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts nothing.
     """
     m, n = matrix.shape[:2]
     predicted = prior.mapped(matrix).plus(noise)
@@ -51,7 +51,11 @@ def condition(
 
     y, x, u = slice(m), slice(m, m + n), slice(m + n, None)
     update = Update(invert_unit_lower(lower[y, y]), lower[x, y], divide_or_zero(1, variances[y]))
-    return update, Factor(lower[x, x], variances[x]), Recall(lower[u, y], lower[u, x], rest) if recall else None
+    return (
+        update,
+        Factor(lower[x, x], variances[x]),
+        Recall(lower[u, y], lower[u, x], rest) if recall else None,
+    )
 
 
 def _floors(prior: Factor, matrix: Array, noise: Factor) -> Array:

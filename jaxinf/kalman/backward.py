@@ -32,7 +32,7 @@ def run_backward(forward: Swept, schedule: Schedule) -> Swept:
     last = Smoothed(Factor(identity_like(loadings), variances), jnp.zeros_like(loadings))
     start = last, jnp.zeros_like(forward.carry.predicted)
     recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    return sweep(recursion, schedule, None, start, forward.outputs, forward.rows, forward)
+    return sweep(recursion, schedule, None, start, forward.outputs, forward.kept.rows, forward.kept)
 
 
 def recalled(recall: Recall, innovation: Array, sources: Array) -> Array:
@@ -46,12 +46,20 @@ def _prepare(_: None, later: Smoothed, now: Any, kept: Kept) -> tuple[Smoothed, 
     state, explained = later.sources.mapped(loadings), later.sources.mapped(recall.from_posterior)
     link = product(state.loadings * state.variances[None], transposed(explained.loadings))
     small = max(recall.from_innovation.shape[:2]) <= SMALL
-    earlier = Smoothed(triangularize(explained.plus(recall.noise), jnp.zeros_like(state.variances), small)[0], link)
-    return earlier, (loadings, recall._replace(noise=None)), (state.cov(), product(later.link, transposed(loadings)))
+    earlier = Smoothed(
+        triangularize(explained.plus(recall.noise), jnp.zeros_like(state.variances), small)[0], link
+    )
+    return (
+        earlier,
+        (loadings, recall._replace(noise=None)),
+        (state.cov(), product(later.link, transposed(loadings))),
+    )
 
 
 @jax.jit
-def _advance(_: None, plan: tuple[Array, Recall], sources: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+def _advance(
+    _: None, plan: tuple[Array, Recall], sources: Array, now: tuple[Array, Array]
+) -> tuple[Array, Array]:
     (loadings, recall), (mean, innovation) = plan, now
     return recalled(recall, innovation, sources), mean + apply(loadings, sources)
 

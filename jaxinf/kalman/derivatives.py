@@ -1,7 +1,6 @@
-"""The tasks of `jaxinf.kalman.schedule`, with their derivative rules. A failed problem has zero derivatives."""
+"""The tasks with their derivative rules. A failed problem has zero derivatives."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +12,8 @@ from jaxinf._core.maths import select
 from jaxinf._core.status import Status
 from jaxinf.kalman.model import Problem
 from jaxinf.kalman.schedule import run
-from jaxinf.kalman.tasks import Outcome, Task
 from jaxinf.kalman.tangent import filter_steps, filtered_moments, smoothed_moments, total_log_likelihood
+from jaxinf.kalman.tasks import Outcome, Task
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -25,7 +24,7 @@ def infer(task: Task, problem: Problem) -> Outcome:
 
 def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
     (problem,), (direction,) = primals, tangents
-    no_tangent = np.zeros((), jax.dtypes.float0)
+    no_tangent: Any = np.zeros((), jax.dtypes.float0)
     if task == "likelihood":
         log_likelihood, status, gradient = infer("score", problem)
         change = _inner_product(gradient, _used_part(direction, problem, status))
@@ -41,7 +40,9 @@ def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) ->
         if task == "score":
             return jax.value_and_grad(lambda p: total_log_likelihood(filter_steps(p, guide)))(problem)
         steps = filter_steps(problem, guide)
-        return total_log_likelihood(steps), (filtered_moments if task == "filter" else smoothed_moments)(steps)
+        return total_log_likelihood(steps), (filtered_moments if task == "filter" else smoothed_moments)(
+            steps
+        )
 
     change, values = jax.jvp(twin, (problem,), (direction,))[1]
     return outcome, Outcome(change, no_tangent, values)
@@ -52,9 +53,11 @@ infer.defjvp(_infer_jvp)
 
 def _used_part(direction: Problem, problem: Problem, status: Array) -> Problem:
     """The direction without the entries that the answer ignores, which may well be NaN."""
-    direction = direction._replace(observations=jnp.where(jnp.isnan(problem.observations), 0, direction.observations))
+    direction = direction._replace(
+        observations=jnp.where(jnp.isnan(problem.observations), 0, direction.observations)
+    )
     return jax.tree.map(lambda leaf: jnp.where(status == Status.SUCCESS.value, leaf, 0), direction)
 
 
 def _inner_product(a: Any, b: Any) -> Array:
-    return sum(jnp.sum(x * y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
+    return jax.tree.reduce(jnp.add, jax.tree.map(lambda x, y: jnp.sum(x * y), a, b))

@@ -11,7 +11,15 @@ from jax import Array
 from jaxinf._core.maths import compensated_add
 from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
 from jaxinf.gaussian.algebra import Recall, Update, condition
-from jaxinf.kalman.model import Moment, Problem, in_force, is_varying, mean_given, split_by_time
+from jaxinf.kalman.model import (
+    Moment,
+    Problem,
+    in_force,
+    is_varying,
+    mean_given,
+    shaping_covariances,
+    split_by_time,
+)
 from jaxinf.linalg.factor import Factor, same_to_rounding
 from jaxinf.linalg.matrix import apply, product
 
@@ -58,24 +66,29 @@ def run_forward(problem: Problem, observed: Array, keep: Keep, schedule: Schedul
 
     With lanes, the initial mean has one for each series, and what the covariances depend on has a single one.
     """
-    initial, transition, emission = vars(problem.model).values()
-    varies = any(is_varying(p) for part in (transition, emission) for p in (part.matrix, part.cov))
+    initial, varies = problem.model.initial, any(map(is_varying, shaping_covariances(problem.model)))
     spread = Spread(initial.cov, initial.cov.loadings, jax.tree.map(jnp.zeros_like, initial.cov))
     zeros = jnp.zeros((observed.shape[1], *initial.mean.shape[1:]), initial.mean.dtype)
     running = Running(initial.mean, zeros, zeros, zeros, zeros)
     parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
     recursion = Recursion(*parts, _unchanged, fills=keep != "all")
     constant, moments = split_by_time(problem)
-    return sweep(recursion, schedule, constant, (spread, running), (moments, observed), None if varies else observed)
+    return sweep(
+        recursion, schedule, constant, (spread, running), (moments, observed), None if varies else observed
+    )
 
 
 def contradicted(running: Running) -> Array:
     """Whether a coordinate that had no variance left differed from its prediction by more than rounding."""
-    return jnp.any(running.contradiction > math.sqrt(jnp.finfo(running.scale.dtype).eps) * running.scale, axis=0)
+    return jnp.any(
+        running.contradiction > math.sqrt(jnp.finfo(running.scale.dtype).eps) * running.scale, axis=0
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _prepare(keep: Keep, constant: Any, spread: Spread, now: tuple[Moment, Array], _: None) -> tuple[Spread, Plan, Any]:
+def _prepare(
+    keep: Keep, constant: Any, spread: Spread, now: tuple[Moment, Array], _: None
+) -> tuple[Spread, Plan, Any]:
     (transition, emission), observed = in_force(constant, now[0]), now[1]
     predicted = Factor(spread.moved, spread.filtered.variances).plus(spread.noise)
     update, filtered, recall = condition(predicted, emission.matrix, emission.cov, observed, keep == "all")
@@ -88,7 +101,9 @@ def _prepare(keep: Keep, constant: Any, spread: Spread, now: tuple[Moment, Array
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(keep: Keep, constant: Any, plan: Plan, running: Running, now: tuple[Moment, Array]) -> tuple[Running, Any]:
+def _advance(
+    keep: Keep, constant: Any, plan: Plan, running: Running, now: tuple[Moment, Array]
+) -> tuple[Running, Any]:
     moment, observed = now
     transition, emission = in_force(constant, moment)
     residual = moment.observation - mean_given(emission, running.predicted, moment.inputs)

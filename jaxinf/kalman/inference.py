@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -13,12 +12,12 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, refuse_invalid
 from jaxinf.kalman.derivatives import infer
 from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized
-from jaxinf.kalman.tasks import Outcome, Task
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
+from jaxinf.kalman.tasks import Outcome, Task
 
 
 @record
-class FilteredStates(Result):
+class GaussianFiltered(Result):
     """The Gaussian p(x[t] | y[..t]) at each step, and log p(y)."""
 
     mean: Float[Array, "time state"]
@@ -28,7 +27,7 @@ class FilteredStates(Result):
 
 
 @record
-class SmoothedStates(Result):
+class GaussianSmoothed(Result):
     """The Gaussian p(x[t] | y) at each step, and log p(y). `lag_one_cov[t]` is Cov(x[t + 1], x[t] | y)."""
 
     mean: Float[Array, "time state"]
@@ -38,19 +37,25 @@ class SmoothedStates(Result):
     status: Array
 
 
-def filter(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> FilteredStates:
+def filter(
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+) -> GaussianFiltered:
     """The Kalman filter. See `jaxinf.filter`."""
     log_likelihood, status, (mean, cov) = _call("filter", model, observations, inputs, mask)
-    return FilteredStates(mean, cov, log_likelihood, status)
+    return GaussianFiltered(mean, cov, log_likelihood, status)
 
 
-def smooth(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> SmoothedStates:
+def smooth(
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+) -> GaussianSmoothed:
     """The Rauch-Tung-Striebel smoother. See `jaxinf.smooth`."""
     log_likelihood, status, (mean, cov, lag_one_cov) = _call("smooth", model, observations, inputs, mask)
-    return SmoothedStates(mean, cov, lag_one_cov, log_likelihood, status)
+    return GaussianSmoothed(mean, cov, lag_one_cov, log_likelihood, status)
 
 
-def log_likelihood(model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
+def log_likelihood(
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+) -> Array:
     """log p(observations), in memory that does not grow with the state. See `jaxinf.log_likelihood`."""
     return _call("likelihood", model, observations, inputs, mask).log_likelihood
 

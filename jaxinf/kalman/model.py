@@ -6,12 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxinf._core.arguments import as_array, as_float, as_mask, expect_series, float_dtype
-from jaxinf._core.loop import at
-from jaxinf._core.maths import matmul
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
@@ -32,8 +28,8 @@ class LinearGaussianSSM:
     ...     transition=ji.LinearGaussian(1.0, 1.0),
     ...     emission=ji.LinearGaussian(1.0, 1.0),
     ... )
-    >>> print(ji.filter(level, [1.0, 3.0]).mean.ravel().round(3))
-    [0.5 2. ]
+    >>> print(f"{ji.filter(level, [1.0, 3.0]).mean[-1, 0]:.3f}")
+    2.000
     """
 
     initial: Gaussian
@@ -52,6 +48,12 @@ class Problem(NamedTuple):
 def is_varying(parameter: Any) -> bool:
     """Whether a parameter is marked as varying with time."""
     return isinstance(parameter, TimeVarying)
+
+
+def shaping_covariances(model: LinearGaussianSSM) -> list[Any]:
+    """The parameters that the state's covariances depend on. Apart from gaps, they depend on nothing else."""
+    parts = model.transition, model.emission
+    return [model.initial.cov, *(parameter for part in parts for parameter in (part.matrix, part.cov))]
 
 
 def map_parameters(constant: Callable[..., Any], varying: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -125,5 +127,7 @@ def data_checks(observations: Array | None, inputs: Array | None) -> list[Check]
         message = "observations has an infinite value: mark a missing one with NaN or mask="
         checks.append(Check(~jnp.isinf(observations), Status.INVALID_OBSERVATIONS, message))
     if inputs is not None:
-        checks.append(Check(jnp.isfinite(inputs), Status.INVALID_INPUTS, "inputs has a NaN or infinite value"))
+        checks.append(
+            Check(jnp.isfinite(inputs), Status.INVALID_INPUTS, "inputs has a NaN or infinite value")
+        )
     return checks

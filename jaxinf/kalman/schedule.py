@@ -1,4 +1,4 @@
-"""Picks how to run a task, from the platform, the sizes and what a batch shares. No choice changes a result."""
+"""Picks how to run a task, from the platform, the sizes and what a batch shares."""
 
 import dataclasses
 import functools
@@ -10,43 +10,83 @@ from jax import Array, lax
 
 from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
 from jaxinf._core.status import first_failure
-from jaxinf._core.sweep import Schedule
-from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized
-from jaxinf.kalman.tasks import Outcome, Task, answered, perform
+from jaxinf._core.sweep import LARGEST_BLOCK_BYTES, Schedule
+from jaxinf.kalman.model import (
+    LinearGaussianSSM,
+    Problem,
+    data_checks,
+    factorized,
+    is_varying,
+    shaping_covariances,
+)
+from jaxinf.kalman.tasks import Outcome, Passes, Task, answered, expanded, perform
 from jaxinf.linalg.matrix import SMALL
+
+# From this size, first touching a table with a covariance for each step costs more than filling it.
+LARGE_TABLE_BYTES = 2**22
+FEWEST_KEPT_STEPS = 384
 
 
 def run(task: Task, problem: Problem) -> Outcome:
     """Do a task. The result is not differentiable."""
-    small = max(len(problem.model.initial.mean), problem.observations.shape[1]) <= SMALL
-    blocked = functools.partial(_alone, task, Schedule(blocks=True, dear_kernel=small, cheap_kernel=True))
-    # Where XLA declines the outer kernel, as JAX 0.12 does for a long series, the blocks still have theirs.
-    whole = one_kernel(blocked) if small else blocked
 
     def plain(problem: Problem) -> Outcome:
-        return answered(task, _alone(task, Schedule(), problem))
+        return _finished(task, _alone(task, Schedule(), problem))
 
-    @jax.jit
-    def on_cpu(problem: Problem) -> Outcome:
-        return answered(task, whole(problem))
+    return tuned(plain, functools.partial(_on_cpu, task), functools.partial(_batch_on_cpu, task))(problem)
 
-    def batch_on_cpu(batched: tuple[Problem, ...]) -> Function:
-        (flags,), apart = batched, member_by_member(on_cpu, batched)
-        initial, transition, emission = vars(flags.model).values()
-        if any(jax.tree.leaves([initial.cov, transition.matrix, transition.cov, emission.matrix, emission.cov])):
-            return apart
-        as_kernel = small and (problem.inputs is None or problem.inputs.shape[1] <= SMALL)
-        together = functools.partial(_together, task, Schedule(True, as_kernel, as_kernel), flags)
-        if not flags.observations:
-            return together
 
-        def by_gaps(problem: Problem) -> Outcome:
-            missing = jnp.isnan(problem.observations)
-            return lax.cond(jnp.all(missing == missing[:1]), together, apart, problem)
+def _finished(task: Task, passes: Passes) -> Outcome:
+    return answered(task, expanded(task, passes))
 
-        return by_gaps
 
-    return tuned(plain, on_cpu, batch_on_cpu)(problem)
+def _is_small(problem: Problem) -> bool:
+    return max(problem.model.initial.mean.shape[-1], problem.observations.shape[-1]) <= SMALL
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_cpu(task: Task, problem: Problem) -> Outcome:
+    n, (steps, m), small = len(problem.model.initial.mean), problem.observations.shape, _is_small(problem)
+    entry_bytes = steps * problem.observations.dtype.itemsize
+    # JAX 0.12 declines to compile a long series as one kernel, and then its blocks need their own.
+    long = entry_bytes * max(n * (2 * n + m), m * m) > LARGEST_BLOCK_BYTES
+    schedule = Schedule(blocks=True, dear_kernel=small and long, cheap_kernel=long or not small)
+
+    def passes(schedule: Schedule, problem: Problem) -> Passes:
+        function = functools.partial(_alone, task, schedule)
+        return (one_kernel(function) if small else function)(problem)
+
+    capacity = max(FEWEST_KEPT_STEPS, steps // 8)
+    settles = not any(map(is_varying, shaping_covariances(problem.model)))
+    worth_it = (
+        task not in ("likelihood", "filter")
+        and entry_bytes * n * n > LARGE_TABLE_BYTES
+        and 2 * capacity < steps
+    )
+    if not (settles and worth_it):
+        return _finished(task, passes(schedule, problem))
+
+    # Most series settle early and fit in small tables. The others start again, and skip nothing.
+    def again() -> Outcome:
+        return _finished(task, passes(schedule._replace(skips=False), problem))
+
+    attempt = passes(schedule._replace(capacity=capacity), problem)
+    return lax.cond(attempt.complete, lambda: _finished(task, attempt), again)
+
+
+def _batch_on_cpu(task: Task, batched: tuple[Problem, ...]) -> Function:
+    (flags,), apart = batched, member_by_member(functools.partial(_on_cpu, task), batched)
+    if any(jax.tree.leaves(shaping_covariances(flags.model))):
+        return apart
+    together = functools.partial(_together, task, flags)
+    if not flags.observations:
+        return together
+
+    def by_gaps(problem: Problem) -> Outcome:
+        missing = jnp.isnan(problem.observations)
+        return lax.cond(jnp.all(missing == missing[:1]), together, apart, problem)
+
+    return by_gaps
 
 
 @jax.jit
@@ -58,24 +98,35 @@ def _checked(problem: Problem) -> tuple[list[Any], Array]:
 
 
 def _with_covs(problem: Problem, covs: list[Any]) -> Problem:
-    parts = (dataclasses.replace(p, cov=cov) for p, cov in zip(vars(problem.model).values(), covs, strict=True))
+    parts = (
+        dataclasses.replace(p, cov=cov) for p, cov in zip(vars(problem.model).values(), covs, strict=True)
+    )
     return problem._replace(model=LinearGaussianSSM(*parts))
 
 
-def _alone(task: Task, schedule: Schedule, problem: Problem) -> Outcome:
+def _alone(task: Task, schedule: Schedule, problem: Problem) -> Passes:
     covs, status = _checked(problem)
     return perform(task, schedule, _with_covs(problem, covs), ~jnp.isnan(problem.observations), status)
 
 
-def _together(task: Task, schedule: Schedule, flags: Problem, problem: Problem) -> Outcome:
+def _together(task: Task, flags: Problem, problem: Problem) -> Outcome:
     """A batch with the same covariances and gaps: the means in lanes, and the covariances once."""
     covs, status = jax.vmap(_checked, batch_axes((flags,)), (None, 0))(problem)
-    in_lanes = jax.tree.map(lambda x, batched: jnp.moveaxis(x, 0, -1) if batched else x[..., None], problem, flags)
+    in_lanes = jax.tree.map(
+        lambda x, batched: jnp.moveaxis(x, 0, -1) if batched else x[..., None], problem, flags
+    )
     in_lanes = _with_covs(in_lanes, jax.tree.map(lambda leaf: leaf[..., None], covs))
     initial = in_lanes.model.initial
-    initial = dataclasses.replace(initial, mean=jnp.broadcast_to(initial.mean, (len(initial.mean), len(status))))
+    initial = dataclasses.replace(
+        initial, mean=jnp.broadcast_to(initial.mean, (len(initial.mean), len(status)))
+    )
     in_lanes = in_lanes._replace(model=dataclasses.replace(in_lanes.model, initial=initial))
-    outcome = perform(task, schedule, in_lanes, ~jnp.isnan(in_lanes.observations[..., :1]), status)
+    schedule = Schedule(blocks=True, dear_kernel=_is_small(problem), cheap_kernel=_is_small(problem))
+    if problem.inputs is not None and problem.inputs.shape[-1] > SMALL:
+        schedule = Schedule(blocks=True)
+    outcome = expanded(
+        task, perform(task, schedule, in_lanes, ~jnp.isnan(in_lanes.observations[..., :1]), status)
+    )
 
     def batch_first(leaf: Array) -> Array:
         return jnp.broadcast_to(jnp.moveaxis(leaf, -1, 0), (len(status), *leaf.shape[:-1]))

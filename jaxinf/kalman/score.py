@@ -62,13 +62,22 @@ def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
         (problem.model.transition, problem.model.emission),
         is_leaf=lambda p: isinstance(p, Factor),
     )
-    constant, moments = split_by_time(problem._replace(model=LinearGaussianSSM(problem.model.initial, *parts)))
-    nothing, flat = jnp.zeros_like(forward.carry.predicted), jax.tree.map(jnp.zeros_like, forward.state.filtered)
+    constant, moments = split_by_time(
+        problem._replace(model=LinearGaussianSSM(problem.model.initial, *parts))
+    )
+    nothing, flat = (
+        jnp.zeros_like(forward.carry.predicted),
+        jax.tree.map(jnp.zeros_like, forward.state.filtered),
+    )
     lanes = nothing.shape[1:]
-    zeros = map_parameters(lambda p: jnp.zeros(p.shape[: p.ndim - len(lanes)] + lanes, p.dtype), lambda _: None, parts)
+    zeros = map_parameters(
+        lambda p: jnp.zeros(p.shape[: p.ndim - len(lanes)] + lanes, p.dtype), lambda _: None, parts
+    )
     start = Curvature(flat.loadings, *flat), Running(nothing, nothing, zeros, zeros)
     recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    swept = sweep(recursion, schedule, constant, start, (moments, forward.outputs), forward.rows, forward)
+    swept = sweep(
+        recursion, schedule, constant, start, (moments, forward.outputs), forward.kept.rows, forward.kept
+    )
 
     by_step, observations, inputs = swept.outputs
     transition, emission = map_parameters(
@@ -90,7 +99,9 @@ def _sandwich(outside: Array, inside: Array) -> Array:
 
 
 @jax.jit
-def _prepare(constant: Any, later: Curvature, now: tuple[Moment, Any], kept: Kept) -> tuple[Curvature, Plan, None]:
+def _prepare(
+    constant: Any, later: Curvature, now: tuple[Moment, Any], kept: Kept
+) -> tuple[Curvature, Plan, None]:
     transition, emission = in_force(constant, now[0])
     (decorrelate, gain, precisions), (loadings, variances), recall = kept
     information = _sandwich(transition.matrix, later.information)
@@ -101,7 +112,8 @@ def _prepare(constant: Any, later: Curvature, now: tuple[Moment, Any], kept: Kep
     of_transition = Expected(product(later.leverage, transposed(loadings)), later.information)
     of_emission = Expected(
         product(transposed(full_gain), identity_like(loadings) - product(leverage, transposed(loadings))),
-        product(transposed(decorrelate), precisions[:, None] * decorrelate) + _sandwich(full_gain, information),
+        product(transposed(decorrelate), precisions[:, None] * decorrelate)
+        + _sandwich(full_gain, information),
     )
     earlier = Curvature(
         product(transposed(sensors), precisions[:, None] * sensors) + _sandwich(remains, information),
@@ -136,10 +148,16 @@ def _advance(constant: Any, plan: Plan, running: Running, now: tuple[Moment, Any
     totals, errors = (jax.tree.map(lambda _, pair, i=i: pair[i], terms, sums) for i in (0, 1))
     adjoint = carried + apply(transposed(emission.matrix), surprise)
     by_step = map_parameters(lambda *_: None, lambda _, term: term, constant, gradients)
-    return Running(adjoint, recalled(recall, innovation, running.sources), totals, errors), (by_step, -surprise, inputs)
+    return Running(adjoint, recalled(recall, innovation, running.sources), totals, errors), (
+        by_step,
+        -surprise,
+        inputs,
+    )
 
 
-def _gradient(part: LinearGaussian, expected: Expected, adjoint: Array, state: Array, inputs: Any) -> LinearGaussian:
+def _gradient(
+    part: LinearGaussian, expected: Expected, adjoint: Array, state: Array, inputs: Any
+) -> LinearGaussian:
     """One step's gradient in a conditional, given the gradient in its mean and the smoothed state."""
     return LinearGaussian(
         outer(adjoint, state) - expected.matrix,
@@ -153,4 +171,6 @@ def _unchanged(earlier: Curvature, later: Curvature) -> Array:
     roots = jnp.sqrt(jnp.abs(diagonal(later.information)))
     allowed = rounding_level(roots.dtype) * roots
     moved = jnp.abs(later.information - earlier.information) > outer(allowed, roots)
-    return ~jnp.any(moved | (jnp.abs(later.leverage - earlier.leverage) > outer(allowed, jnp.sqrt(later.variances))))
+    return ~jnp.any(
+        moved | (jnp.abs(later.leverage - earlier.leverage) > outer(allowed, jnp.sqrt(later.variances)))
+    )

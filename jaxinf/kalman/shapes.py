@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinf._core.arguments import as_array, as_float, expect_shape, float_dtype
+from jaxinf._core.arguments import as_float, expect_shape, float_dtype
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
 
@@ -35,13 +35,15 @@ def with_all_axes(model: LinearGaussianSSM, steps: int, inputs: Any) -> tuple[Li
     """The model and the inputs in their full shapes, or a `ValueError` that names what does not fit."""
     if any(map(is_varying, vars(model.initial).values())):
         raise ValueError("initial holds a TimeVarying, but it describes the first step alone")
-    if model.initial.mean.ndim > 1 and model.initial.mean.size > 1 or model.initial.mean.size == 0:
+    if (model.initial.mean.ndim > 1 and model.initial.mean.size > 1) or model.initial.mean.size == 0:
         raise ValueError(
             f"initial.mean has shape {model.initial.mean.shape}: expected (state,). Use jax.vmap for a batch"
         )
     n = model.initial.mean.size
     state = f"the state has {n} dimensions"
-    initial = Gaussian(model.initial.mean.reshape(n), _reshaped(model.initial.cov, "initial.cov", (n, n), state))
+    initial = Gaussian(
+        model.initial.mean.reshape(n), _reshaped(model.initial.cov, "initial.cov", (n, n), state)
+    )
 
     inputs = _inputs(model, steps, inputs)
     k = 0 if inputs is None else inputs.shape[1]
@@ -66,7 +68,9 @@ def _inputs(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:
     driven = [name for name in ("transition", "emission") if getattr(model, name).input_matrix is not None]
     if inputs is None:
         if driven:
-            raise ValueError(f"{driven[0]}.input_matrix is set, but inputs is missing: expected ({steps}, inputs)")
+            raise ValueError(
+                f"{driven[0]}.input_matrix is set, but inputs is missing: expected ({steps}, inputs)"
+            )
         return None
     if not driven:
         raise ValueError("inputs is given, but neither transition nor emission has an input_matrix")

@@ -9,11 +9,18 @@ from jax import Array, lax
 
 from jaxinf._core.arguments import as_count
 from jaxinf._core.loop import scan
-from jaxinf._core.maths import einsum, matmul, nan_unless, select
+from jaxinf._core.maths import matmul, nan_unless, select
 from jaxinf._core.sample import Sample
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.gaussian import LinearGaussian
-from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized, is_varying, map_parameters, mean_given
+from jaxinf.kalman.model import (
+    LinearGaussianSSM,
+    data_checks,
+    factorized,
+    is_varying,
+    map_parameters,
+    mean_given,
+)
 from jaxinf.kalman.shapes import as_arrays, with_all_axes
 from jaxinf.linalg.factor import Factor
 
@@ -44,13 +51,16 @@ def _sample(key: Array, model: LinearGaussianSSM, steps: int, inputs: Array | No
     first = initial.mean + _noise(initial.cov, normals[0, :n])
     later_inputs = None if inputs is None else inputs[1:]
     shifts = _draw(transition, jnp.zeros_like(normals[1:, :n]), later_inputs, normals[1:, :n])
-    fixed, stacked = (None, transition.matrix.values) if is_varying(transition.matrix) else (transition.matrix, None)
+    fixed, stacked = (
+        (None, transition.matrix.values) if is_varying(transition.matrix) else (transition.matrix, None)
+    )
     states = jnp.concatenate([first[None], scan(_move, fixed, first, (stacked, shifts))[1]])
     observations = _draw(emission, states, inputs, normals[:, n:])
 
     overflowed = valid & ~(jnp.isfinite(states).all() & jnp.isfinite(observations).all())
     status = jnp.where(overflowed, Status.OVERFLOW.value, status)
-    return Sample(*nan_unless(status == Status.SUCCESS.value, (states, observations)), status)
+    states, observations = nan_unless(status == Status.SUCCESS.value, (states, observations))
+    return Sample(states, observations, status)
 
 
 def _move(fixed: Array | None, state: Array, now: tuple[Any, Array]) -> tuple[Array, Array]:
@@ -71,4 +81,6 @@ def _draw(conditional: LinearGaussian, states: Array, inputs: Array | None, norm
 
 def _noise(factor: Factor, normal: Array) -> Array:
     zero = factor.variances == 0
-    return matmul(factor.loadings, jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, factor.variances))) * normal)
+    return matmul(
+        factor.loadings, jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, factor.variances))) * normal
+    )

@@ -59,7 +59,9 @@ def filter_steps(problem: Problem, guide: Guide) -> Step:
     def step(predicted: tuple[Array, Array, Array, Array], now: tuple[Moment, Guide]) -> tuple[Any, Step]:
         (mean, moved, cov, noise), (moment, guide) = predicted, now
         transition, emission = in_force(constant, moment)
-        residual = jnp.where(guide.informative, moment.observation - mean_given(emission, mean, moment.inputs), 0)
+        residual = jnp.where(
+            guide.informative, moment.observation - mean_given(emission, mean, moment.inputs), 0
+        )
         rows = jnp.concatenate([moved, identity], axis=1)
         result = _update(mean, rows, block_diag(cov, symmetric_part(noise)), emission, residual, guide)
         mean = mean_given(transition, result.mean, moment.next_inputs)
@@ -123,7 +125,9 @@ def _in_basis(left: Array, cov: Array, right: Array) -> Array:
     return einsum("tij,tjk,tlk->til", left, cov, right)
 
 
-def _update(mean: Array, rows: Array, cov: Array, emission: LinearGaussian, residual: Array, guide: Guide) -> Step:
+def _update(
+    mean: Array, rows: Array, cov: Array, emission: LinearGaussian, residual: Array, guide: Guide
+) -> Step:
     """Condition x = mean + rows ξ on one observation, where ξ = (u, noise) has covariance `cov`."""
     n, m, dtype = len(mean), len(residual), mean.dtype
     y, x, u = slice(m), slice(m, m + n), slice(m + n, None)
@@ -133,22 +137,26 @@ def _update(mean: Array, rows: Array, cov: Array, emission: LinearGaussian, resi
     cov = block_diag(cov, symmetric_part(emission.cov))
     predicted = _variances(rows[x], cov)
 
+    places = jnp.arange(len(rows))
+
     def innovate(partial: tuple[Array, Array], j: Array) -> tuple[Any, Any]:
         rows, values = partial
-        rows, column, precision = _project(rows, cov, np.arange(m + 2 * n) == j, np.arange(m + 2 * n) > j)
+        rows, column, precision = _project(rows, cov, places == j, places > j)
         return (rows, values - column[y] * values[j]), (column, precision)
 
-    (rows, innovation), (gains, precisions) = lax.scan(innovate, (rows, residual), np.arange(m))
+    (rows, innovation), (gains, precisions) = lax.scan(innovate, (rows, residual), places[:m])
 
-    def separate(partial: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
+    def separate(step: Array, partial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, narrow, basis = partial
         chosen = _widest(_variances(rows[:n], cov), predicted, guide, narrow)
         narrow &= ~chosen
-        rows, column, _ = _project(rows, cov, jnp.pad(chosen, (0, n)), jnp.pad(narrow, (0, n), constant_values=True))
-        return (rows, narrow, basis + jnp.where(chosen[None], column[:, None], 0)), None
+        rows, column, _ = _project(
+            rows, cov, jnp.pad(chosen, (0, n)), jnp.pad(narrow, (0, n), constant_values=True)
+        )
+        return rows, narrow, basis + jnp.where(chosen[None], column[:, None], 0)
 
     start = rows[m:], jnp.ones(n, bool), jnp.eye(2 * n, n, dtype=dtype)
-    (rest, narrow, basis), _ = lax.scan(separate, start, length=n)
+    rest, narrow, basis = lax.fori_loop(0, n, separate, start)
     joint = symmetric_part(product(product(rest, cov), rest.T))
     return Step(
         mean + matmul(innovation, gains[:, x]),
@@ -182,7 +190,9 @@ def _variances(rows: Array, cov: Array) -> Array:
 def _widest(variances: Array, predicted: Array, guide: Guide, candidates: Array) -> Array:
     """Marks the widest of the candidate coordinates, or none if none is wide."""
     limits = jnp.finfo(variances.dtype)
-    real = (variances > WIDE * limits.eps * predicted + limits.tiny / limits.eps**2) & (variances < 2 * guide.filtered)
+    real = (variances > WIDE * limits.eps * predicted + limits.tiny / limits.eps**2) & (
+        variances < 2 * guide.filtered
+    )
     wide = candidates & real & (variances > WIDE * guide.smoothed)
     widest = lax.argmin(jnp.where(wide, guide.smoothed / variances, 1), 0, np.int32)
     return wide & (np.arange(len(wide), dtype=np.int32) == widest)

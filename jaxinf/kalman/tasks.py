@@ -27,26 +27,48 @@ class Outcome(NamedTuple):
     values: Any  # the moments, the gradient, or a `Guide`
 
 
-def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array) -> Outcome:
-    """Do a task on a problem whose covariances are factors, given the status of its arguments."""
+class Passes(NamedTuple):
+    """An outcome in which steps may still share what they kept."""
+
+    log_likelihood: Array
+    status: Array
+    values: Any
+    complete: Array  # false if the schedule's capacity ran out
+
+
+def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array) -> Passes:
+    """Run a task's passes on a problem whose covariances are factors, given the status of its arguments."""
     keep: Keep = "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
-    forward = run_forward(problem, observed, keep, schedule)
+    last = forward = run_forward(problem, observed, keep, schedule)
     log_likelihood = forward.carry.total.sum(0)
     status = jnp.where(status == Status.SUCCESS.value, _verdict(forward, log_likelihood), status)
 
+    # Only the passes that keep something are bound by a capacity.
     values: Any = None
-    if task == "filter":
+    if task == "score":
+        values = run_score(problem, forward, schedule._replace(capacity=None))
+    elif task == "filter":
         values = forward.outputs, forward.kept
-    elif task == "score":
-        values = run_score(problem, forward, schedule)
     elif task != "likelihood":
-        backward = run_backward(forward, schedule)
-        covs, lag_one = backward.kept
-        values = backward.outputs, covs, lag_one[:-1]
-    if task == "guide":
-        kept = forward.kept_by_step()
-        values = Guide(kept.update.precisions != 0, jax.vmap(Factor.diagonal)(kept.filtered), jax.vmap(diagonal)(covs))
-    return Outcome(log_likelihood, status, values)
+        last = run_backward(forward, schedule)
+        values = (last.outputs if task == "smooth" else forward.kept), last.kept
+    return Passes(log_likelihood, status, values, forward.complete & last.complete)
+
+
+def expanded(task: Task, passes: Passes) -> Outcome:
+    """The outcome with a value for every step. Outside a kernel, XLA drops those that the caller ignores."""
+    values = passes.values
+    if task == "filter":
+        values = values[0], values[1].by_step()
+    elif task == "smooth":
+        covs, lag_one = values[1].by_step()
+        values = values[0], covs, lag_one[:-1]
+    elif task == "guide":
+        kept, (covs, _) = (table.by_step() for table in values)
+        values = Guide(
+            kept.update.precisions != 0, jax.vmap(Factor.diagonal)(kept.filtered), jax.vmap(diagonal)(covs)
+        )
+    return Outcome(passes.log_likelihood, passes.status, values)
 
 
 def answered(task: Task, outcome: Outcome) -> Outcome:
@@ -59,6 +81,8 @@ def answered(task: Task, outcome: Outcome) -> Outcome:
 
 
 def _verdict(forward: Swept, log_likelihood: Array) -> Array:
-    in_range = jnp.isfinite(forward.carry.scale).all(0) & jnp.isfinite(forward.state.filtered.diagonal()).all(0)
+    in_range = jnp.isfinite(forward.carry.scale).all(0) & jnp.isfinite(forward.state.filtered.diagonal()).all(
+        0
+    )
     status = jnp.where(contradicted(forward.carry), Status.IMPOSSIBLE_OBSERVATIONS.value, 0)
     return jnp.where(in_range & jnp.isfinite(log_likelihood), status, Status.OVERFLOW.value).astype(jnp.int32)

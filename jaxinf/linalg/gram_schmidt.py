@@ -43,7 +43,9 @@ def triangularize(
     if small:
         return _looped(factor, floors)
 
-    lower, variances = lax.platform_dependent(factor, floors, cpu=_by_lapack, default=lambda *a: _looped(*a)[0])
+    lower, variances = lax.platform_dependent(
+        factor, floors, cpu=_by_lapack, default=lambda *a: _looped(*a)[0]
+    )
     first, rest = slice(pivots), slice(pivots, None)
     return Factor(lower[:, first], variances[first]), Factor(lower[rest, rest], variances[rest])
 
@@ -67,7 +69,8 @@ def _without_first(rows: Array, column: Array) -> Array:
 
 
 def _unit_lower(lower: Array) -> Array:
-    below, identity = np.tri(*lower.shape[:2], -1, bool), np.eye(*lower.shape[:2], dtype=lower.dtype)
+    rows, columns = lower.shape[:2]
+    below, identity = np.tri(rows, columns, -1, bool), np.eye(rows, columns, dtype=lower.dtype)
     return jnp.where(with_lanes(below, lower), lower, with_lanes(identity, lower))
 
 
@@ -98,7 +101,9 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
     """The fastest of three methods that is accurate for this factor: Cholesky, Householder, Gram-Schmidt."""
     if floors.ndim > 1:
         lanes_first = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), (factor, floors))
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), lax.map(lambda a: _by_lapack(*a), lanes_first))
+        return jax.tree.map(
+            lambda leaf: jnp.moveaxis(leaf, 0, -1), lax.map(lambda a: _by_lapack(*a), lanes_first)
+        )
 
     roots = factor.loadings * jnp.sqrt(factor.variances)[None]
     cov = matmul(roots, roots.T)
@@ -113,11 +118,15 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
         # 1992). Without the zeros a small variance is lost beside a large one.
         root = jnp.linalg.qr(padded(roots, (0, 0), (len(floors), 0)).T, mode="r").T
         pivoted_on_noise = jnp.any((diagonal(root) != 0) & (diagonal(root) ** 2 <= floors))
-        return lax.cond(pivoted_on_noise, lambda: _looped(factor, floors)[0], lambda: _from_root(root, absent))
+        return lax.cond(
+            pivoted_on_noise, lambda: _looped(factor, floors)[0], lambda: _from_root(root, absent)
+        )
 
     return lax.cond(accurate, lambda: _from_root(root, absent), householder)
 
 
 def _from_root(root: Array, absent: Array) -> Factor:
     deviations = diagonal(root)
-    return Factor(_unit_lower(root * divide_or_zero(1, deviations)[None]), jnp.where(absent, 0, deviations**2))
+    return Factor(
+        _unit_lower(root * divide_or_zero(1, deviations)[None]), jnp.where(absent, 0, deviations**2)
+    )

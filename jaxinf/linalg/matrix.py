@@ -56,7 +56,9 @@ def product(
     return (a[:, :, None] * b[None]).sum(1)
 
 
-def apply(a: Float[Array, "rows inner *lanes"], x: Float[Array, " inner *lanes"]) -> Float[Array, " rows *lanes"]:
+def apply(
+    a: Float[Array, "rows inner *lanes"], x: Float[Array, " inner *lanes"]
+) -> Float[Array, " rows *lanes"]:
     """A x, at full precision."""
     if max(a.shape[:2]) > SMALL:
         return einsum("ik...,k...->i...", a, x)
@@ -71,7 +73,9 @@ def _apply_in_lanes(a: Array, x: Array) -> Array:
     return functools.reduce(jnp.add, (a[:, k] * x[k, None] for k in range(len(x))))
 
 
-def outer(a: Float[Array, " rows *lanes"], b: Float[Array, " columns *lanes"]) -> Float[Array, "rows columns *lanes"]:
+def outer(
+    a: Float[Array, " rows *lanes"], b: Float[Array, " columns *lanes"]
+) -> Float[Array, "rows columns *lanes"]:
     """a bᵀ."""
     return a[:, None] * b[None]
 

@@ -51,7 +51,8 @@ def _posterior(model, ys, inputs, seen, xp, inverse, log_det):
         "mean": (x_mean + yx.T @ (precision @ residual)).reshape(steps, n),
         "cov": cov[times, :, times],
         "lag_one_cov": cov[times[1:], :, times[:-1]],
-        "log_likelihood": -(residual @ precision @ residual + log_det(yy) + len(keep) * np.log(2 * np.pi)) / 2,
+        "log_likelihood": -(residual @ precision @ residual + log_det(yy) + len(keep) * np.log(2 * np.pi))
+        / 2,
     }
 
 
@@ -157,7 +158,9 @@ def driven_model(rng, n, m, k, steps, varying):
         )
 
     initial = ji.Gaussian(rng.normal(size=n), random_cov(rng, n))
-    return ji.LinearGaussianSSM(initial, conditional("transition", n, steps - 1), conditional("emission", m, steps))
+    return ji.LinearGaussianSSM(
+        initial, conditional("transition", n, steps - 1), conditional("emission", m, steps)
+    )
 
 
 def with_gaps(rng, ys, share=0.25):
@@ -169,4 +172,6 @@ def assert_matches(result, expected, tolerance):
     for name, value in expected.items():
         actual = result[name] if isinstance(result, dict) else getattr(result, name)
         scale = jnp.abs(value).max(initial=0)
-        np.testing.assert_allclose(actual, value, rtol=0, atol=tolerance * float(scale), equal_nan=False, err_msg=name)
+        np.testing.assert_allclose(
+            actual, value, rtol=0, atol=tolerance * float(scale), equal_nan=False, err_msg=name
+        )

@@ -38,7 +38,12 @@ def test_random_models_with_exact_sensors(n, m, tolerance):
 
 @pytest.mark.parametrize(
     ("varying", "steps"),
-    [((), 5), (("bias", "input_matrix"), 5), (("transition", "emission"), 5), (("transition", "emission"), 1)],
+    [
+        ((), 5),
+        (("bias", "input_matrix"), 5),
+        (("transition", "emission"), 5),
+        (("transition", "emission"), 1),
+    ],
 )
 def test_biases_inputs_and_time_variation(varying, steps, x64):
     rng = np.random.default_rng(0)
@@ -52,7 +57,9 @@ def test_masks_mean_the_same_as_nan(x64):
     rng = np.random.default_rng(0)
     model, ys = random_model(rng, 4, 2), rng.normal(size=(6, 2))
     mask = rng.random(ys.shape) < 0.6
-    assert_matches(ji.smooth(model, np.where(mask, ys, np.inf), mask=mask), dense(model, ys, seen=mask), 1e-10)
+    assert_matches(
+        ji.smooth(model, np.where(mask, ys, np.inf), mask=mask), dense(model, ys, seen=mask), 1e-10
+    )
     padded, expected = ji.smooth(model, ys, mask=np.arange(6) < 4), dense(model, ys[:4])
     assert_allclose(padded.mean[:4], expected["mean"], rtol=1e-10)
     assert_allclose(padded.log_likelihood, expected["log_likelihood"], rtol=1e-10)

@@ -101,7 +101,9 @@ def test_gradient_under_a_wide_prior(field, dtype):
     for model, ys, direction in wide_prior_cases(1e8):
         along = only(direction, field)
         slope = change(lambda m, ys=ys: ji.log_likelihood(m, ys))((model,), (along,))
-        assert_allclose(slope, exact(model, ys, along)["log_likelihood"], rtol=1e-8 if dtype == np.float64 else 1e-4)
+        assert_allclose(
+            slope, exact(model, ys, along)["log_likelihood"], rtol=1e-8 if dtype == np.float64 else 1e-4
+        )
 
 
 @pytest.mark.parametrize("field", ["matrix", "cov"])

@@ -39,7 +39,9 @@ def test_each_coordinate_may_have_its_own_units(tolerance):
     x, y = np.array([1e-7, 1, 1e8]), np.array([1e6, 1e-6])
     (mean, p), (f, q, *_), (h, r, *_) = (vars(part).values() for part in vars(model).values())
     xx = np.outer(x, x)
-    scaled = build(mean * x, p * xx, f * np.outer(x, 1 / x), q * xx, h * np.outer(y, 1 / x), r * np.outer(y, y))
+    scaled = build(
+        mean * x, p * xx, f * np.outer(x, 1 / x), q * xx, h * np.outer(y, 1 / x), r * np.outer(y, y)
+    )
     post = jax.tree.map(np.asarray, ji.smooth(scaled, ys * y))
     unscaled = {"mean": post.mean / x, "cov": post.cov / xx, "lag_one_cov": post.lag_one_cov / xx}
     assert_matches(unscaled | {"log_likelihood": post.log_likelihood}, dense(model, ys), tolerance)
@@ -93,7 +95,9 @@ def test_decay_without_process_noise_is_not_run_backwards(n, tolerance):
     design = np.concatenate([h @ np.linalg.matrix_power(f, t) for t in range(400)])
     cov = np.linalg.inv(design.T @ design + np.eye(n))
     post = ji.smooth(build(np.zeros(n), np.eye(n), f, 0 * f, h, 1), ys)
-    assert_matches({"mean": post.mean[0], "cov": post.cov[0]}, {"mean": cov @ design.T @ ys, "cov": cov}, tolerance)
+    assert_matches(
+        {"mean": post.mean[0], "cov": post.cov[0]}, {"mean": cov @ design.T @ ys, "cov": cov}, tolerance
+    )
 
 
 def test_k4_exact_observations(tolerance):

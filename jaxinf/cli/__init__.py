@@ -1,0 +1,18 @@
+"""The `jaxinf` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from jaxinf import __version__
+from jaxinf.cli import demo
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line."""
+    parser = argparse.ArgumentParser(
+        prog="jaxinf", description="Differentiable probabilistic inference in JAX."
+    )
+    parser.add_argument("--version", action="version", version=f"jaxinf {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands.add_parser("demo", help="run the three engines on built-in data").set_defaults(run=demo.run)
+    parser.parse_args(arguments).run()

@@ -1,0 +1,36 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from jaxinf.cli import main
+
+
+def test_demo_prints_the_published_results():
+    output = subprocess.run(
+        [sys.executable, "-m", "jaxinf", "demo"], capture_output=True, text=True, check=True
+    )
+    for expected in "-641.5856", "fastest in 1899", "-341.8787", "1905-1918", "a = 3.044254, b = 0.716895":
+        assert expected in output.stdout
+    implicit, differenced = re.search(r"= (\S+) through the solver, (\S+) by", output.stdout).groups()
+    assert float(implicit) == pytest.approx(float(differenced), rel=1e-4)
+
+
+def test_no_command_is_a_usage_error(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main([])
+    assert stopped.value.code == 2
+    assert "usage: jaxinf" in capsys.readouterr().err
+
+
+def test_importing_changes_no_setting():
+    program = """
+import os, warnings, jax, jaxtyping, jax.scipy.linalg, jax.scipy.special
+def settings():
+    return dict(jax.config.values), dict(os.environ), list(warnings.filters)
+before = settings()
+import jaxinf
+assert settings() == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,140 @@
+"""What every public numeric function promises. A new function joins by adding a line to `CALLS`."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxinf as ji
+
+POINT = np.array([0.7, 1.3])
+SERIES = [0.3, 1.9, float("nan"), 2.2, 0.8]
+COUNTS = [0, 3, float("nan"), 4, 1]
+
+
+def tracker(p, n=2):
+    """A model of state n. Above 12, a CPU hands the work to LAPACK."""
+    eye = np.eye(n, dtype=p.dtype)
+    return ji.LinearGaussianSSM(
+        ji.Gaussian(p[0] * eye[0], eye),
+        ji.LinearGaussian(p[0] * eye + np.eye(n, k=1, dtype=p.dtype) / 4, p[1] * eye),
+        ji.LinearGaussian(eye[0], p[0] * p[1]),
+    )
+
+
+def chain(p, emission):
+    return ji.HMM([0.4, 0.6], [[p[0], 1 - p[0]], [0.2, 0.8]], emission)
+
+
+def normal(p):
+    return chain(p, ji.emissions.Normal([0, p[1]], [p[1], 1]))
+
+
+def categorical(p):
+    return chain(p, ji.emissions.Categorical([[p[0] / 2, 1 - p[0] / 2], [1 / p[1], 1 - 1 / p[1]]]))
+
+
+def decay(x, rate, level):
+    times = np.arange(5, dtype=x.dtype)
+    return x[0] * jnp.exp(-x[1] * times) - level * rate**times - jnp.cos(times) / 10
+
+
+def fit(p, method):
+    solution = ji.least_squares(decay, np.ones(2, p.dtype), (p[0], p[1]), method=method)
+    return solution.x, solution.cost
+
+
+KEY = jax.random.key(0)
+
+# Each maps two parameters to a result whose floating-point leaves depend smoothly on them.
+CALLS = {
+    "least_squares LevenbergMarquardt": lambda p: fit(p, ji.LevenbergMarquardt()),
+    "least_squares GaussNewton": lambda p: fit(p, ji.GaussNewton()),
+    "filter Gaussian": lambda p: ji.filter(tracker(p), SERIES),
+    "smooth Gaussian": lambda p: ji.smooth(tracker(p), SERIES),
+    "log_likelihood Gaussian": lambda p: ji.log_likelihood(tracker(p), SERIES),
+    "log_likelihood Gaussian large": lambda p: ji.log_likelihood(tracker(p, 14), SERIES),
+    "sample Gaussian": lambda p: ji.sample(KEY, tracker(p), 4),
+    "filter HMM": lambda p: ji.filter(categorical(p), [0, 1, 1, 0]),
+    "smooth HMM": lambda p: ji.smooth(normal(p), SERIES, pairwise=True),
+    "log_likelihood HMM": lambda p: ji.log_likelihood(chain(p, ji.emissions.Poisson([p[1], 4])), COUNTS),
+    "decode HMM": lambda p: ji.decode(chain(p, ji.emissions.LogLikelihoods()), [[-p[1], -4], [-3, -p[1]]]),
+    "sample HMM": lambda p: ji.sample(KEY, normal(p), 4),
+}
+
+
+@pytest.fixture(params=CALLS)
+def call(request):
+    """The call, with its floating-point results as one vector."""
+
+    def flat(p):
+        leaves = jax.tree.leaves(CALLS[request.param](p))
+        return jnp.concatenate([leaf.ravel() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)])
+
+    return flat
+
+
+def total(call):
+    return lambda p: jnp.sin(call(p)).sum()
+
+
+def test_every_public_function_has_a_contract():
+    functions = {name for name in ji.__all__ if type(getattr(ji, name)) is type(total)}
+    assert functions == {name.split()[0] for name in CALLS}
+
+
+def test_transformations_agree_with_plain_calls(call, x64):
+    step = 1e-4
+    shifts = np.array([[[i, j] for j in (-1, 0, 1)] for i in (-1, 0, 1)]) * step
+    grid = np.array([[call(POINT + shift) for shift in row] for row in shifts])
+    assert np.isfinite(grid).all()
+    assert_allclose(jax.jit(call)(POINT), grid[1, 1], rtol=1e-9)
+    assert_allclose(
+        jax.jit(jax.vmap(call))(POINT + shifts[0, 0] * [[1], [-1]]), grid[[0, 2], [0, 2]], rtol=1e-9
+    )
+
+    tangent = jax.jit(lambda p: jax.jvp(call, (p,), (np.ones(2),))[1])(POINT)
+    assert_allclose(tangent, (grid[2, 2] - grid[0, 0]) / (2 * step), rtol=1e-5, atol=1e-6)
+    f = np.sin(grid).sum(-1)
+    gradient = np.array([f[2, 1] - f[0, 1], f[1, 2] - f[1, 0]]) / (2 * step)
+    assert np.abs(gradient).max() > 1e-3
+    assert_allclose(jax.jit(jax.grad(total(call)))(POINT), gradient, rtol=1e-5, atol=1e-6)
+    mixed = (f[2, 2] + f[0, 0] - f[2, 0] - f[0, 2]) / 4
+    hessian = np.array([[np.diff(f[:, 1], 2)[0], mixed], [mixed, np.diff(f[1], 2)[0]]]) / step**2
+    assert_allclose(jax.jit(jax.hessian(total(call)))(POINT), hessian, rtol=1e-3, atol=1e-3)
+
+
+def test_float32_agrees_with_float64(call, request):
+    with jax.enable_x64(True):
+        single, double = call(POINT.astype(np.float32)), call(POINT)
+    assert (single.dtype, double.dtype) == (np.float32, np.float64)
+    assert np.isfinite(single).all()
+    # Each dtype draws its own random numbers.
+    if "sample" not in request.node.name:
+        assert_allclose(single, double, rtol=1e-4, atol=1e-5)
+
+
+def test_a_second_call_is_not_traced_again(call):
+    point = POINT.astype(np.float32)
+    chex.clear_trace_counter()
+    jitted = jax.jit(chex.assert_max_traces(call, n=1))
+    jitted(point), call(point)
+    with jax.no_tracing():
+        jitted(point * 0.9), call(point * 0.9)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators_at_full_precision(call, platform):
+    def everything(p):
+        return jax.vmap(call)(jnp.stack([p, p])), jax.grad(total(call))(p), jax.hessian(total(call))(p)
+
+    text = jax.export.export(jax.jit(everything), platforms=[platform])(
+        POINT.astype(np.float32)
+    ).mlir_module()
+    products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+    assert not re.search(r"[<x]f64>|_callback|xla_cpu_small_call", text)
