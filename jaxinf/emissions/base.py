@@ -2,12 +2,14 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool, Float
+from jax import Array, lax
+from jaxtyping import Float
 
 from jaxinf._core.arguments import as_float, expect_shape
 from jaxinf._core.status import Check
@@ -73,18 +75,27 @@ def independent_coordinates(parameter: Array, name: str, states: int) -> int:
     return parameter.shape[1] if parameter.ndim == 2 else 1
 
 
-def by_coordinate(parameter: Array) -> Float[Array, "coordinate 1 state"]:
-    """A parameter of independent coordinates, laid out to broadcast against `split_missing`'s arrays."""
-    return parameter.reshape(len(parameter), -1).T[:, None, :]
+def over_coordinates(
+    evidence_of: Callable[..., Evidence], observations: Float[Array, "time coordinate"], *parameters: Array
+) -> Evidence:
+    """The product over independent coordinates of `evidence_of(values, missing, *parameters)`.
 
+    `values` is a column, with zero for NaN so that derivatives stay finite, and each parameter is a row.
+    """
 
-def split_missing(
-    observations: Float[Array, "time coordinate"],
-) -> tuple[Float[Array, "coordinate time 1"], Bool[Array, "coordinate time 1"]]:
-    """The values, with zero for NaN so that derivatives stay finite, and where they are missing."""
-    values = observations.T[:, :, None]
-    missing = jnp.isnan(values)
-    return jnp.where(missing, 0, values), missing
+    def of_coordinate(column: Array, *rows: Array) -> Evidence:
+        missing = jnp.isnan(column)[:, None]
+        return evidence_of(jnp.where(missing, 0, column[:, None]), missing, *(row[None] for row in rows))
+
+    # One coordinate at a time, and recomputed for derivatives, so that memory does not grow with them.
+    @jax.checkpoint
+    def include(total: Evidence, coordinate: tuple[Array, ...]) -> tuple[Evidence, None]:
+        log, factor = of_coordinate(*coordinate)
+        return Evidence(total.log + log, jax.tree.map(jnp.multiply, total.factor, factor)), None
+
+    arrays = [array.reshape(len(array), -1).T for array in (observations, *parameters)]
+    first = of_coordinate(*(array[0] for array in arrays))
+    return first if len(arrays[0]) == 1 else lax.scan(include, first, tuple(array[1:] for array in arrays))[0]
 
 
 def is_whole_or_missing(observations: Array, below: float) -> Array:

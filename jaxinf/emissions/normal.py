@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
-from jaxinf.emissions.base import Emission, Evidence, by_coordinate, independent_coordinates, split_missing
+from jaxinf.emissions.base import Emission, Evidence, independent_coordinates, over_coordinates
 
 
 @record
@@ -49,9 +49,9 @@ class Normal(Emission):
         return [Check(~jnp.isinf(observations), Status.INVALID_OBSERVATIONS, message)]
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
-        values, missing = split_missing(observations)
-        log = _log_density(values, missing, by_coordinate(self.means), by_coordinate(self.variances))
-        return Evidence(log.sum(0))
+        return over_coordinates(
+            lambda *args: Evidence(_log_density(*args)), observations, self.means, self.variances
+        )
 
     def sample(self, key: Array, states: Array) -> Array:
         means = self.means[states]

@@ -13,10 +13,9 @@ from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import (
     Emission,
     Evidence,
-    by_coordinate,
     independent_coordinates,
     is_whole_or_missing,
-    split_missing,
+    over_coordinates,
 )
 from jaxinf.emissions.probabilities import is_zero
 
@@ -54,18 +53,19 @@ class Poisson(Emission):
         return [Check(is_whole_or_missing(observations, math.inf), Status.INVALID_OBSERVATIONS, message)]
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
-        counts, missing = split_missing(lax.stop_gradient(observations))
-        rates = by_coordinate(self.rates)
-        zero = is_zero(rates)
-        log = _log_peak(counts) - _deviance(counts, jnp.where(zero, 1, rates))
-        # At a zero rate, rate^count exp(-rate) / count! has first or second derivatives up to a count of 2.
-        log = jnp.where(zero | (counts == 0), -rates, log)
-        power = jnp.where(counts == 1, rates, jnp.where(counts == 2, 0.5 * rates * rates, 0))
-        factor = jnp.where(zero & (counts > 0), power, 1)
-        return Evidence(jnp.where(missing, 0, log).sum(0), factor.prod(0))
+        return over_coordinates(_evidence, lax.stop_gradient(observations), self.rates)
 
     def sample(self, key: Array, states: Array) -> Array:
         return jax.random.poisson(key, lax.stop_gradient(self.rates)[states])
+
+
+def _evidence(counts: Array, missing: Array, rates: Array) -> Evidence:
+    zero = is_zero(rates)
+    log = _log_peak(counts) - _deviance(counts, jnp.where(zero, 1, rates))
+    # At a zero rate, rate^count exp(-rate) / count! has first or second derivatives up to a count of 2.
+    log = jnp.where(zero | (counts == 0), -rates, log)
+    power = jnp.where(counts == 1, rates, jnp.where(counts == 2, 0.5 * rates * rates, 0))
+    return Evidence(jnp.where(missing, 0, log), jnp.where(zero & (counts > 0), power, 1))
 
 
 def _log_peak(counts: Array) -> Array:

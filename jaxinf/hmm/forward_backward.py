@@ -39,7 +39,7 @@ class Score(NamedTuple):
 def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Array:
     """The log-likelihood, a block of steps at a time, so that no table of likelihoods is held."""
     length = length_of(series)
-    blocks = in_blocks(series, entries_per_step=model.initial.size * series.shape[1], fill=jnp.nan)
+    blocks = in_blocks(series, entries_per_step=model.initial.size, fill=jnp.nan)
     offsets = jnp.arange(blocks.shape[1], dtype=jnp.int32)
 
     def run(kind: Any) -> Array:
@@ -106,7 +106,7 @@ def scored(chain: Chain) -> tuple[Array, Score]:
         by_factor = None
         if factor is not None:
             unfactored = log - both.shift
-            unfactored = kind.exp(put(unfactored, 0, unfactored[0] + log_of(chain.initial)))
+            unfactored = kind.exp(put(unfactored, jnp.int32(0), unfactored[0] + log_of(chain.initial)))
             by_factor = _saturated(both.ahead * unfactored * back, factor)
         score = Score(initial, transition, Evidence((both.joint * back).real(), by_factor))
         finite = jnp.isfinite(both.log_likelihood)
@@ -134,7 +134,7 @@ def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilte
     last, real = jnp.maximum(chain.length - 1, 0), chain.times < chain.length
     forward = messages(kind.of(chain.transition), weights, jnp.int32(0), first, weighted=not keep_ahead)
     back = messages(kind.of(chain.transition.T), weights, last, at(weights, last), reverse=True)
-    ahead, joint = (forward, put(forward * weights, 0, first)) if keep_ahead else (None, forward)
+    ahead, joint = (forward, put(forward * weights, jnp.int32(0), first)) if keep_ahead else (None, forward)
     total, overlap = joint.sum(1), (joint * back).sum(1)
     counted = kind.of(real[:, None].astype(shift.dtype)) / overlap
     return _TwoFilters(

@@ -29,8 +29,8 @@ def messages(
         transition, start = constants
         under_way = t < start if reverse else t > start
         message, one = joint.push(transition) / joint.sum(0), type(joint).of(jnp.ones_like(row[0]))
-        joint = select(under_way, message * structure.unflatten(row), joint)
+        joint = select(under_way, message * jax.tree.unflatten(structure, row), joint)
         return joint, jnp.stack(jax.tree.leaves(joint if weighted else select(under_way, message, one)))
 
     table = scan_rows(step, (transition, start), first, jnp.stack(leaves, 1), reverse)
-    return structure.unflatten([table[:, part] for part in range(len(leaves))])
+    return jax.tree.unflatten(structure, [table[:, part] for part in range(len(leaves))])

@@ -32,7 +32,7 @@ def over_time(loop: Function, states: int) -> Function:
 
 
 def scan_rows(step: Function, constants: Any, carry: Any, rows: Array, reverse: bool = False) -> Array:
-    """The outputs of a scan of `step(constants, carry, row, t) -> (carry, output)`, each shaped like a row."""
+    """The outputs of scanning `step(constants, carry, row, t) -> (carry, output)`, each shaped like a row."""
     steps, states, entries = len(rows), rows.shape[-1], math.prod(rows.shape[1:])
     size = max(1, _KERNEL_ENTRIES // entries)
 

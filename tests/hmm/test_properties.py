@@ -21,7 +21,11 @@ def extreme_chain(seed, states, steps, dtype):
     return initial.astype(dtype), transition.astype(dtype), log.astype(dtype)
 
 
-@pytest.mark.parametrize(("states", "steps", "seeds"), [(3, 4, 120), (1, 3, 10), (3, 1, 10)])
+@pytest.mark.parametrize(
+    ("dtype", "states", "steps", "seeds"),
+    [("float64", 3, 4, 120), ("float32", 3, 4, 120), ("float64", 1, 3, 10), ("float32", 3, 1, 10)],
+    indirect=["dtype"],
+)
 def test_extreme_chains_match_enumeration(dtype, tolerance, states, steps, seeds):
     gradient_of = jax.jit(jax.grad(hmm.log_likelihood))
     for seed in range(seeds):
@@ -57,7 +61,11 @@ def test_extreme_chains_match_enumeration(dtype, tolerance, states, steps, seeds
             assert_allclose(np.minimum(ours, ceiling), np.minimum(expected, ceiling), **close)
 
 
-@pytest.mark.parametrize(("states", "steps"), [(5, 4001), (37, 600), (130, 150)])
+@pytest.mark.parametrize(
+    ("dtype", "states", "steps"),
+    [("float32", 5, 4001), ("float64", 37, 600), ("float32", 130, 150)],
+    indirect=["dtype"],
+)
 def test_long_chains_match_a_recursion_in_logarithms(dtype, tolerance, states, steps):
     rng = np.random.default_rng(states)
     initial = random_distributions(rng, (states,), 0.5).astype(dtype)
