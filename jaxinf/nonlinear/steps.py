@@ -116,7 +116,9 @@ class LevenbergMarquardt(StepRule):
         # Without full rank the model has many minimisers, and a trace of damping picks the shortest.
         damping = jnp.where((guess > least) & ~system.is_deficient, guess, least)
         done = ((extent <= (1 + RADIUS_SLACK) * edge) & ~system.is_deficient) | ~(upper > 0)
-        start = _Search(gauss_newton, damping, jnp.zeros_like(upper), upper, done, jnp.int32(0))
+        # If the gradient has underflowed there is no search, and the step must still shrink with the region.
+        step = _shortened(gauss_newton, extent, edge)
+        start = _Search(step, damping, jnp.zeros_like(upper), upper, done, jnp.int32(0))
         return lax.while_loop(goes_on, refine, start).step
 
 
