@@ -45,8 +45,9 @@ def _way_back(into: Array, table: Float[Array, "time state"], states: Array, las
     """The path, given `states` filled with its state at step `last`."""
 
     def step(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (later, states), t = carry, last - 1 - done
-        state = first_largest(at(table, t) + at(into, later))
+        (later, states), t = carry, len(table) - 1 - done
+        state = jnp.where(t >= last, later, first_largest(at(table, t) + at(into, later)))
         return state, put(states, t, state)
 
-    return lax.fori_loop(jnp.int32(0), last, step, (states[0], states))[1]
+    # The count is fixed: under `vmap` on an accelerator, a varying one would copy the path at each step.
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(table)), step, (states[0], states))[1]
