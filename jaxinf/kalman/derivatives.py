@@ -24,28 +24,25 @@ def infer(task: Task, problem: Problem) -> Outcome:
 
 def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
     (problem,), (direction,) = primals, tangents
+    log_likelihood, status, gradient = score = infer("score", problem)
+    change = _inner_product(gradient, _used_part(direction, problem, status))
     no_tangent: Any = np.zeros((), jax.dtypes.float0)
     if task == "likelihood":
-        log_likelihood, status, gradient = infer("score", problem)
-        change = _inner_product(gradient, _used_part(direction, problem, status))
         return Outcome(log_likelihood, status, None), Outcome(change, no_tangent, None)
 
-    outcome = infer(task, problem)
+    # A caller that differentiates only the likelihood, or only the moments, pays for only that.
+    outcome = score if task == "score" else infer(task, problem)
     guide = run("guide", lax.stop_gradient(problem)).values
 
-    def twin(problem: Problem) -> tuple[Array, Any]:
+    def twin(problem: Problem) -> Any:
         # All zeros, with nothing observed, is a problem whose every derivative is finite.
         harmless = jax.tree.map(jnp.zeros_like, problem)
         problem = select(outcome.status == Status.SUCCESS.value, problem, harmless)
         if task == "score":
-            return jax.value_and_grad(lambda p: total_log_likelihood(filter_steps(p, guide)))(problem)
-        steps = filter_steps(problem, guide)
-        return total_log_likelihood(steps), (filtered_moments if task == "filter" else smoothed_moments)(
-            steps
-        )
+            return jax.grad(lambda p: total_log_likelihood(filter_steps(p, guide)))(problem)
+        return (filtered_moments if task == "filter" else smoothed_moments)(filter_steps(problem, guide))
 
-    change, values = jax.jvp(twin, (problem,), (direction,))[1]
-    return outcome, Outcome(change, no_tangent, values)
+    return outcome, Outcome(change, no_tangent, jax.jvp(twin, (problem,), (direction,))[1])
 
 
 infer.defjvp(_infer_jvp)

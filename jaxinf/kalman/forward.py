@@ -57,7 +57,7 @@ class Running(NamedTuple):
     predicted: Array
     total: Array  # of the log-likelihood, by coordinate
     error: Array
-    scale: Array  # the largest sum of magnitudes in a predicted coordinate
+    scale: Array  # the largest sum of magnitudes in an innovation
     contradiction: Array  # the largest innovation of a determined coordinate
 
 
@@ -111,10 +111,13 @@ def _advance(
     mean = running.predicted + apply(plan.update.gain, innovation)
 
     log_densities = plan.log_normalizers - innovation * plan.update.precisions * innovation / 2
+    magnitudes = apply(jnp.abs(emission.matrix), jnp.abs(mean)) + jnp.where(
+        observed, jnp.abs(moment.observation), 0
+    )
     running = Running(
         mean_given(transition, mean, moment.next_inputs),
         *compensated_add(running.total, running.error, log_densities),
-        jnp.maximum(running.scale, apply(jnp.abs(emission.matrix), jnp.abs(mean))),
+        jnp.maximum(running.scale, magnitudes),
         jnp.maximum(running.contradiction, jnp.where(plan.determined, jnp.abs(innovation), 0)),
     )
     return running, {"nothing": None, "moments": mean, "all": (mean, innovation)}[keep]

@@ -56,7 +56,7 @@ def _on_cpu(task: Task, problem: Problem) -> Outcome:
         function = functools.partial(_alone, task, schedule)
         return (one_kernel(function) if small else function)(problem)
 
-    capacity = max(FEWEST_KEPT_STEPS, steps // 8)
+    capacity = max(FEWEST_KEPT_STEPS, steps // 16)
     settles = not any(map(is_varying, shaping_covariances(problem.model)))
     worth_it = (
         task not in ("likelihood", "filter")

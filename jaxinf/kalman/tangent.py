@@ -9,6 +9,7 @@ rest. Every such split gives the same function, so the choice affects rounding a
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +19,7 @@ from jaxinf._core.maths import divide_or_zero, einsum, matmul
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.kalman.model import Moment, Problem, in_force, mean_given, split_by_time
 from jaxinf.linalg.matrix import identity_like, outer, product, symmetric_part
+from jaxinf.linalg.rare import rarely
 
 # A direction is wide if later observations shrink its variance by this much.
 WIDE = 64
@@ -135,7 +137,7 @@ def _update(
     blocks = jnp.where(guide.informative[:, None], sensors, 0), jnp.pad(rows, ((0, 0), (0, m)))
     rows = jnp.concatenate([*blocks, jnp.eye(n, 2 * n + m, dtype=dtype)])
     cov = block_diag(cov, symmetric_part(emission.cov))
-    predicted = _variances(rows[x], cov)
+    prior_rows = rows[x]
 
     places = jnp.arange(len(rows))
 
@@ -148,7 +150,7 @@ def _update(
 
     def separate(step: Array, partial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, narrow, basis = partial
-        chosen = _widest(_variances(rows[:n], cov), predicted, guide, narrow)
+        chosen = _widest(_variances(rows[:n], cov), _variances(prior_rows, cov), guide, narrow)
         narrow &= ~chosen
         rows, column, _ = _project(
             rows, cov, jnp.pad(chosen, (0, n)), jnp.pad(narrow, (0, n), constant_values=True)
@@ -156,7 +158,9 @@ def _update(
         return rows, narrow, basis + jnp.where(chosen[None], column[:, None], 0)
 
     start = rows[m:], jnp.ones(n, bool), jnp.eye(2 * n, n, dtype=dtype)
-    rest, narrow, basis = lax.fori_loop(0, n, separate, start)
+    # Most steps have no wide direction. They skip the search, and the checkpoint spares them its storage.
+    search = jax.checkpoint(lambda: lax.fori_loop(0, n, separate, start))
+    rest, narrow, basis = rarely(jnp.any(guide.filtered > WIDE * guide.smoothed), search, start)
     joint = symmetric_part(product(product(rest, cov), rest.T))
     return Step(
         mean + matmul(innovation, gains[:, x]),

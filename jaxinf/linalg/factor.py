@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.linalg.matrix import diagonal, outer, product, symmetric_part, transposed, with_lanes
+from jaxinf.linalg.matrix import SMALL, diagonal, outer, product, symmetric_part, transposed, with_lanes
 
 
 class Factor(NamedTuple):
@@ -86,8 +86,10 @@ def factorize(cov: Float[Array, "size size"]) -> tuple[Factor, Bool[Array, ""]]:
 
 
 def factorize_each(covs: list[Array]) -> list[tuple[Factor, Bool[Array, ""]]]:
-    """`factorize` for several sizes in one loop, which is compiled once."""
+    """`factorize` for each covariance. Small ones are padded to share one loop, which is compiled once."""
     size = max(map(len, covs))
+    if size > SMALL:
+        return [factorize(cov) for cov in covs]
     stacked = jnp.stack([jnp.pad(cov, (0, size - len(cov))) for cov in covs])
     (loadings, variances), valid = lax.map(factorize, stacked)
     return [(Factor(loadings[i, :n, :n], variances[i, :n]), valid[i]) for i, n in enumerate(map(len, covs))]

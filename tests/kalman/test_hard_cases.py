@@ -180,3 +180,10 @@ def test_an_exploding_variance_is_reported():
     post = ji.filter(build(0, 1, 10, 1, 1, 1), np.full(100, nan))
     assert post.status == ji.Status.OVERFLOW.value
     assert np.isnan(post.log_likelihood)
+
+
+def test_a_large_bias_on_an_exact_sensor_is_no_contradiction(dtype):
+    sensor = ji.LinearGaussian(1, 0, bias=1e6)
+    model = ji.LinearGaussianSSM(ji.Gaussian(0.001, 0), ji.LinearGaussian(1.1, 0), sensor)
+    ys = 1e6 + 0.001 * 1.1 ** np.arange(50)
+    assert ji.log_likelihood(model, np.nextafter(ys.astype(dtype), dtype.type(0))) == 0
