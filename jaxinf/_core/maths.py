@@ -1,5 +1,6 @@
 """Arithmetic that keeps its precision on accelerators and its derivatives at the edges of its domain."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,8 +17,14 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
-    """`jnp.einsum` at full precision."""
-    return jnp.einsum(subscripts, *operands, precision=HIGHEST)
+    """`jnp.einsum` at full precision, for large operands or inner loops.
+
+    A CPU has only full precision, but JAX 0.12 takes five to ten times as long if it is asked for.
+    """
+    on_cpu, elsewhere = (
+        partial(jnp.einsum, subscripts, precision=p) for p in (lax.Precision.DEFAULT, HIGHEST)
+    )
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
 
 
 def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:

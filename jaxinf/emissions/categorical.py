@@ -1,5 +1,7 @@
 """Symbols from a finite alphabet."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,7 +27,7 @@ class Categorical(Emission):
     -1.6740
     """
 
-    probs: Float[Array, "state symbol"]
+    probs: Any
 
     def coordinates(self, states: int) -> int:
         shape = self.probs.shape

@@ -1,6 +1,7 @@
 """Normal observations."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,8 @@ class Normal(Emission):
     -0.9189
     """
 
-    means: Float[Array, "state *coordinate"]
-    variances: Float[Array, "state *coordinate"]
+    means: Any
+    variances: Any
 
     def coordinates(self, states: int) -> int:
         size = independent_coordinates(self.means, "emission.means", states)

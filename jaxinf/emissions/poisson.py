@@ -1,6 +1,7 @@
 """Poisson counts."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ class Poisson(Emission):
     (C. Loader, "Fast and accurate computation of binomial probabilities", 2000).
     """
 
-    rates: Float[Array, "state *coordinate"]
+    rates: Any
 
     def coordinates(self, states: int) -> int:
         return independent_coordinates(self.rates, "emission.rates", states)

@@ -23,14 +23,22 @@ def messages(
     The chain starts at step `start`, whose weight is `first`; steps taken before it repeat its result. To go
     on from an earlier block, give a negative `start`, and that block's last weighted message as `first`.
     """
-    leaves, structure = jax.tree.flatten(weights)
+    structure = jax.tree.structure(weights)
+    parts = len(jax.tree.leaves(weights))
+
+    # A loop fills one table. An axis of length one for the parts would cost three copies of it.
+    def packed(numbers: Any) -> Array:
+        return jnp.stack(jax.tree.leaves(numbers), -2) if parts > 1 else jax.tree.leaves(numbers)[0]
+
+    def unpacked(rows: Array) -> Any:
+        return jax.tree.unflatten(structure, [rows[..., i, :] for i in range(parts)] if parts > 1 else [rows])
 
     def step(constants: tuple[Any, Array], joint: Any, row: Array, t: Array) -> tuple[Any, Array]:
         transition, start = constants
         under_way = t < start if reverse else t > start
-        message, one = joint.push(transition) / joint.sum(0), type(joint).of(jnp.ones_like(row[0]))
-        joint = select(under_way, message * jax.tree.unflatten(structure, row), joint)
-        return joint, jnp.stack(jax.tree.leaves(joint if weighted else select(under_way, message, one)))
+        message = joint.push(transition) / joint.sum(0)
+        one = type(joint).of(jnp.ones(row.shape[-1], row.dtype))
+        joint = select(under_way, message * unpacked(row), joint)
+        return joint, packed(joint if weighted else select(under_way, message, one))
 
-    table = scan_rows(step, (transition, start), first, jnp.stack(leaves, 1), reverse)
-    return jax.tree.unflatten(structure, [table[:, part] for part in range(len(leaves))])
+    return unpacked(scan_rows(step, (transition, start), first, packed(weights), reverse))

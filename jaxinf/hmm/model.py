@@ -46,8 +46,8 @@ class HMM:
     Reference: L. Rabiner, "A tutorial on hidden Markov models", Proceedings of the IEEE 77(2), 1989.
     """
 
-    initial: Float[Array, " state"]
-    transition: Float[Array, "state state"]
+    initial: Any
+    transition: Any
     emission: Emission
 
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinf._core.maths import compensated_add
+from jaxinf._core.maths import compensated_add, einsum
 from jaxinf._core.records import record
 from jaxinf.emissions.probabilities import is_zero
-from jaxinf.hmm.schedule import contract, in_blocks, largest, summed
+from jaxinf.hmm.schedule import in_blocks, largest, summed
 
 
 class _Indexed:
@@ -56,11 +56,11 @@ class Scaled(_Indexed):
 
     def push(self, matrix: Self) -> "Scaled":
         """The product of this row vector and a matrix."""
-        return Scaled(contract(self.value, matrix.value))
+        return Scaled(einsum("i,ij->j", self.value, matrix.value))
 
     def outer_sum(self, other: Self) -> "Scaled":
         """The sum of the outer products of the rows of two tables."""
-        return Scaled(contract(self.value, other.value))
+        return Scaled(einsum("ti,tj->ij", self.value, other.value))
 
 
 @record

@@ -12,7 +12,6 @@ from jax.custom_batching import custom_vmap
 
 from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
 from jaxinf._core.loop import at, put
-from jaxinf._core.maths import HIGHEST
 
 # XLA's CPU backend rewrites a longer reduction as a windowed one, which is six times slower in a loop.
 _LONGEST_REDUCTION = 32
@@ -104,18 +103,6 @@ def _cut(array: Array, parts: int, **filling: Any) -> Array:
     size = max(1, -(-len(array) // parts))
     padding = [(0, parts * size - len(array))] + [(0, 0)] * (array.ndim - 1)
     return jnp.pad(array, padding, **filling).reshape(parts, size, *array.shape[1:])
-
-
-def contract(a: Array, b: Array) -> Array:
-    """The sum of products over the first axis of each, at full precision."""
-
-    def at_precision(precision: lax.Precision) -> Function:
-        return lambda a, b: lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision)
-
-    # A CPU has only full precision, but JAX 0.12 takes five to ten times as long if it is asked for.
-    return lax.platform_dependent(
-        a, b, cpu=at_precision(lax.Precision.DEFAULT), default=at_precision(HIGHEST)
-    )
 
 
 def largest(values: Array, axis: int) -> Array:

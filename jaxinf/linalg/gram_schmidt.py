@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jaxinf._core.kernel import Function, fenced
 from jaxinf._core.loop import at, put
-from jaxinf._core.maths import divide_or_zero, matmul
+from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import diagonal, outer, padded, transposed, with_lanes
 
@@ -106,7 +106,7 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
         )
 
     roots = factor.loadings * jnp.sqrt(factor.variances)[None]
-    cov = matmul(roots, roots.T)
+    cov = einsum("ik,jk->ij", roots, roots)
     variances = diagonal(cov)
     absent = variances == 0
     root = lax.linalg.cholesky(cov + jnp.diag(absent.astype(cov.dtype)), symmetrize_input=False)
