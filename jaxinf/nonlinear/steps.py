@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxinf._core.records import record
 from jaxinf.linalg.qr import length
 from jaxinf.linalg.rare import rarely
+from jaxinf.nonlinear.stopping import safe_length
 from jaxinf.nonlinear.system import DenseSystem, Vector
 
 RADIUS_SLACK = 0.1  # the radius is a guess, so a step need not meet it more closely than this
@@ -130,7 +131,7 @@ def _least_damping(system: DenseSystem, scale: Vector) -> Array:
 
 def _extent(system: DenseSystem, step: Vector, scale: Vector) -> Array:
     """|scale · step| / |r|."""
-    return length(scale * step / system.residual_norm)
+    return safe_length(scale * step) / system.residual_norm
 
 
 def _shortened(step: Vector, extent: Array, limit: Array) -> Vector:
