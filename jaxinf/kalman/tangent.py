@@ -16,10 +16,10 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
 from jaxinf._core.maths import divide_or_zero, einsum, matmul
+from jaxinf._core.members import rarely
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.kalman.model import Moment, Problem, in_force, mean_given, split_by_time
 from jaxinf.linalg.matrix import identity_like, outer, product, symmetric_part
-from jaxinf.linalg.rare import rarely
 
 # A direction is wide if later observations shrink its variance by this much.
 WIDE = 64

@@ -10,9 +10,11 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-from jaxinf._core.maths import divide_or_zero, matmul
+from jaxinf._core.loop import at, put
+from jaxinf._core.maths import divide_or_zero, einsum, matmul
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
-from jaxinf.linalg.rare import rarely
+from jaxinf.linalg.matrix import diagonal
 
 MOST_UNROLLED_COLUMNS = 6
 MOST_LOOPED_COLUMNS = 24
@@ -53,7 +55,7 @@ def _by_cholesky(columns: Array, target: Array) -> tuple[Triangle, Array]:
     the same point with either, and as fast while that error is small.
     """
     limits = jnp.finfo(target.dtype)
-    gram = matmul(columns, columns.T)
+    gram = einsum("ik,jk->ij", columns, columns)
     squares = jnp.append(jnp.diagonal(gram), jnp.sum(target**2))
     in_range = jnp.all((squares > limits.tiny / limits.eps**2) & (squares < limits.max))
     norms, target_norm = jnp.sqrt(squares[:-1]), jnp.sqrt(squares[-1])
@@ -73,12 +75,12 @@ def _by_orthogonalization(columns: Array, target: Array) -> Triangle:
     # Squares overflow or vanish long before the entries do: from 1e19 and 1e-19 in float32. The sum is a
     # product because XLA's reductions over short rows take four times as long.
     sizes = _matvec(jnp.abs(work), jnp.ones(rows, work.dtype))
-    work = work * _reciprocal(sizes)[:, None]
+    work = work * divide_or_zero(1, sizes)[:, None]
     if rows > unknowns + 1 and not is_small(unknowns, rows):
         work = jnp.linalg.qr(work.T, mode="r").T
     norms = jnp.sqrt(_matvec(work**2, jnp.ones_like(work[0])))
     upper = _gram_schmidt(work, norms, 2 * rows**0.25 * float(jnp.finfo(work.dtype).eps))
-    upper = upper * _reciprocal(norms)[None, :]
+    upper = upper * divide_or_zero(1, norms)[None, :]
     # A NaN spreads through the factor, so the sizes say where it came from.
     norms = jnp.where(jnp.all(jnp.isfinite(sizes)), norms, 1) * sizes
     return Triangle(upper[:, :-1], norms[:-1], upper[:, -1], norms[-1])
@@ -115,10 +117,10 @@ def _gram_schmidt(columns: Array, norms: Array, tolerance: float) -> Array:
 
     def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         columns, errors, upper = state
-        column = _at(columns, k)
+        column = at(columns, k)
         products = jnp.where(jnp.arange(size) >= k, _matvec(columns, column), 0)
-        weight, error = weigh(_at(products, k), _at(norms, k), _at(errors, k))
-        upper = lax.dynamic_update_index_in_dim(upper, products * jnp.sqrt(weight), k, 0)
+        weight, error = weigh(at(products, k), at(norms, k), at(errors, k))
+        upper = put(upper, k, products * jnp.sqrt(weight))
         return columns - jnp.outer(products * weight, column), errors - products * weight * error, upper
 
     upper = jnp.zeros((size - 1, size), columns.dtype)
@@ -131,13 +133,15 @@ def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transpose
     if size > MOST_LOOPED_COLUMNS:
         factor = jnp.where(jnp.eye(size, dtype=bool) & (factor == 0), 1, factor)
         return solve_triangular(factor, b, trans=int(transposed))
-    inverse_pivots = 1 / jnp.where(is_dependent(factor), 1, _diagonal(factor))
+    inverse_pivots = 1 / jnp.where(is_dependent(factor), 1, diagonal(factor))
 
     def substitute(i: Array, x: Array) -> Array:
         k = i if transposed else size - 1 - i
-        entry = _at(x, k) * _at(inverse_pivots, k)
+        entry = at(x, k) * at(inverse_pivots, k)
         return jnp.where(
-            jnp.arange(size) == k, entry, x - entry * _at(factor, k, axis=0 if transposed else 1)
+            jnp.arange(size) == k,
+            entry,
+            x - entry * lax.dynamic_index_in_dim(factor, k, int(not transposed), False),
         )
 
     return lax.fori_loop(0, size, substitute, b)
@@ -145,7 +149,7 @@ def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transpose
 
 def is_dependent(factor: Float[Array, "n n"]) -> Array:
     """For each column, whether it is zero or a combination of earlier ones."""
-    return _diagonal(factor) == 0
+    return diagonal(factor) == 0
 
 
 def length(vector: Array) -> Array:
@@ -155,17 +159,4 @@ def length(vector: Array) -> Array:
 
 @jax.jit
 def _matvec(matrix: Array, vector: Array) -> Array:
-    # A CPU has only full precision, but asking for it makes JAX 0.12 emit a loop that is three times slower.
-    return lax.platform_dependent(matrix, vector, cpu=jnp.matmul, default=matmul)
-
-
-def _diagonal(matrix: Array) -> Array:
-    return matrix.reshape(-1)[:: len(matrix) + 1]
-
-
-def _reciprocal(values: Array) -> Array:
-    return divide_or_zero(jnp.ones_like(values), values)
-
-
-def _at(array: Array, k: Array, axis: int = 0) -> Array:
-    return lax.dynamic_index_in_dim(array, k, axis, keepdims=False, allow_negative_indices=False)
+    return einsum("ij,j->i", matrix, vector)

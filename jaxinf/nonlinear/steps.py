@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf.linalg.qr import length
-from jaxinf.linalg.rare import rarely
 from jaxinf.nonlinear.stopping import safe_length
 from jaxinf.nonlinear.system import DenseSystem, Vector
 

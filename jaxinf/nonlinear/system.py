@@ -8,9 +8,9 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxinf._core.maths import divide_or_zero, matmul
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf.linalg.qr import Triangle, is_dependent, length, solve_upper, triangularize
-from jaxinf.linalg.rare import rarely
 
 Vector = Float[Array, " n"]
 

@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxinf._core.kernel import tuned
 from jaxinf._core.maths import divide_or_zero, matmul
+from jaxinf._core.members import rarely
 from jaxinf._core.status import Status
 from jaxinf.linalg.qr import length
-from jaxinf.linalg.rare import rarely
 from jaxinf.nonlinear.problem import Problem
 from jaxinf.nonlinear.stopping import rounding
 from jaxinf.nonlinear.trust_region import State
