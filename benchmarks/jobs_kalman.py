@@ -8,9 +8,11 @@ import numpy as np
 
 from benchmarks.job import Job, jitted
 
+THROUGH_SMOOTHER = "gradient of smoothed means"
+
 
 class Problem(NamedTuple):
-    verb: str  # "filter", "smooth" or "gradient"
+    verb: str  # "filter", "smooth", "gradient" (of the likelihood) or THROUGH_SMOOTHER
     states: int
     sensors: int
     steps: int
@@ -39,7 +41,7 @@ class Problem(NamedTuple):
 
     def in_jax(self, function):
         """The call to time, given `function(parameters, ys)` for one series."""
-        if self.verb == "gradient":
+        if self.verb.startswith("gradient"):
             function = partial(_symmetric_gradient, function)
         if self.series is not None:
             function = jax.vmap(function, (None if self.shared else 0, 0))
@@ -59,6 +61,8 @@ def ours(problem):
         model = ji.LinearGaussianSSM(ji.Gaussian(mean, p), ji.LinearGaussian(f, q), ji.LinearGaussian(h, r))
         if problem.verb == "gradient":
             return ji.log_likelihood(model, ys)
+        if problem.verb == THROUGH_SMOOTHER:
+            return ji.smooth(model, ys).mean.sum()
         posterior = getattr(ji, problem.verb)(model, ys)
         return posterior.mean, posterior.cov, posterior.log_likelihood
 
@@ -70,6 +74,8 @@ def dynamax(problem):
 
     def run(parameters, ys):
         model = inference.make_lgssm_params(*parameters)
+        if problem.verb == THROUGH_SMOOTHER:
+            return inference.lgssm_smoother(model, ys).smoothed_means.sum()
         if problem.verb == "smooth":
             posterior = inference.lgssm_smoother(model, ys)
             return posterior.smoothed_means, posterior.smoothed_covariances, posterior.marginal_loglik
@@ -179,6 +185,7 @@ def jobs():
         yield job(Problem(verb, 4, 1, 200, series=1000, shared=True, gaps=0.1), [simdkalman], 6)
     yield job(Problem("gradient", 4, 2, 10_000), [dynamax], 20)
     yield job(Problem("gradient", 4, 2, 200, series=1000), [dynamax], 8)
+    yield job(Problem(THROUGH_SMOOTHER, 4, 2, 2_000), [dynamax], None)
 
 
 JOBS = list(jobs())

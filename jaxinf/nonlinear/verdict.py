@@ -40,10 +40,22 @@ def _examine_if(problem: Problem, state: State, is_doubtful: Array) -> Array:
 def _examine(problem: Problem, state: State) -> Array:
     curves_down, newton_decrease = _second_order_model(problem, state)
     converged = state.status == int(Status.SUCCESS)
-    is_stationary = converged | (newton_decrease <= rounding(state.x, state.system))
+    is_flat = newton_decrease <= rounding(state.x, state.system)
+    is_stationary = converged | (is_flat & ~_sees_a_way_down(state))
     if_stationary = jnp.where(curves_down, jnp.int32(Status.SADDLE_POINT), jnp.int32(Status.SUCCESS))
     status = jnp.where(is_stationary, if_stationary, jnp.int32(Status.STALLED))
     return jnp.where(~converged & _is_held_by_noise(problem, state), jnp.int32(Status.SUCCESS), status)
+
+
+def _sees_a_way_down(state: State) -> Array:
+    """Whether a credible linear model puts the minimum elsewhere, as it does in a narrow, curved valley.
+
+    There the Hessian shows only the walls. At a true minimum a model that disagrees is nearly singular, and
+    its step leaves the region that the solver has visited.
+    """
+    system = state.system
+    is_credible = ~system.is_deficient & jnp.all(jnp.abs(system.gauss_newton_step()) <= state.progress.reach)
+    return is_credible & (system.reducible > 2 * rounding(state.x, system))
 
 
 def _second_order_model(problem: Problem, state: State) -> tuple[Array, Array]:

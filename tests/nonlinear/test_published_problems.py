@@ -37,6 +37,13 @@ def test_nist_in_float32_is_right_to_a_hundredth_of_a_standard_deviation(name, s
         np.testing.assert_array_less(np.abs(x - data.certified), 0.01 * data.deviations)
 
 
+def test_a_valley_too_narrow_for_float32_is_no_success(shared_data):
+    data = nist.read(shared_data, "Bennett5")
+    for start in data.starts:
+        sol = least_squares(lambda b: nist.MODELS["Bennett5"](b, data.x) - data.y, start)
+        assert not sol.success or np.allclose(sol.x, data.certified, rtol=0.05)
+
+
 def assert_reaches_a_minimum(function, start, minima, zero):
     sol = least_squares(function, start)
     assert sol.success
