@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxinf._core.maths import divide_or_zero
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import triangularize
-from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, with_lanes
+from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, transposed, with_lanes
 
 
 class Update(NamedTuple):
@@ -64,6 +64,11 @@ def _floors(prior: Factor, matrix: Array, noise: Factor) -> Array:
     They matter when a sensor is exact, since nothing else then keeps the filter from dividing by one.
     """
     level = max(16 * float(jnp.finfo(matrix.dtype).eps), 1e-12)
-    state = prior.diagonal()
-    before = jnp.concatenate([apply(matrix**2, state) + noise.diagonal(), state])
-    return jnp.where(jnp.any(noise.variances == 0, 0, keepdims=True), level**2 * before, 0)
+    state, own = prior.diagonal(), noise.diagonal()
+    before = jnp.concatenate([apply(matrix**2, state) + own, state])
+    # What a noisy sensor leaves is real, however wide the prior was.
+    information = jnp.concatenate(
+        [divide_or_zero(1, own), apply(transposed(matrix**2), divide_or_zero(1, own))]
+    )
+    floors = jnp.minimum(level**2 * before, 1e-3 / information)
+    return jnp.where(jnp.any(noise.variances == 0, 0, keepdims=True), floors, 0)

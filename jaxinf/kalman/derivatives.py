@@ -39,9 +39,12 @@ def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) ->
         harmless = jax.tree.map(jnp.zeros_like, problem)
         problem = select(outcome.status == Status.SUCCESS.value, problem, harmless)
         if task == "score":
-            return jax.grad(lambda p: total_log_likelihood(filter_steps(p, guide)))(problem)
-        return (filtered_moments if task == "filter" else smoothed_moments)(filter_steps(problem, guide))
+            return jax.grad(lambda p: total_log_likelihood(filter_steps(p, guide, False)))(problem)
+        return (filtered_moments if task == "filter" else smoothed_moments)(
+            filter_steps(problem, guide, True)
+        )
 
+    change = jnp.where(outcome.status == Status.SUCCESS.value, change, 0)
     return outcome, Outcome(change, no_tangent, jax.jvp(twin, (problem,), (direction,))[1])
 
 

@@ -19,6 +19,8 @@ from jaxinf.kalman.model import (
     mean_given,
     shaping_covariances,
     split_by_time,
+    unless_padding,
+    up_to_last,
 )
 from jaxinf.linalg.factor import Factor, same_to_rounding
 from jaxinf.linalg.matrix import apply, product
@@ -61,9 +63,10 @@ class Running(NamedTuple):
     contradiction: Array  # the largest innovation of a determined coordinate
 
 
-def run_forward(problem: Problem, observed: Array, keep: Keep, schedule: Schedule) -> Swept:
+def run_forward(problem: Problem, observed: Array, keep: Keep, forecasts: bool, schedule: Schedule) -> Swept:
     """Filter a problem whose covariances are factors.
 
+    Without `forecasts`, the moments after the last observed step mean nothing, and cannot overflow.
     With lanes, the initial mean has one for each series, and what the covariances depend on has a single one.
     """
     initial, varies = problem.model.initial, any(map(is_varying, shaping_covariances(problem.model)))
@@ -72,7 +75,7 @@ def run_forward(problem: Problem, observed: Array, keep: Keep, schedule: Schedul
     running = Running(initial.mean, zeros, zeros, zeros, zeros)
     parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
     recursion = Recursion(*parts, _unchanged, fills=keep != "all")
-    constant, moments = split_by_time(problem)
+    constant, moments = split_by_time(problem, None if forecasts else up_to_last(observed))
     return sweep(
         recursion, schedule, constant, (spread, running), (moments, observed), None if varies else observed
     )
@@ -97,7 +100,8 @@ def _prepare(
     log_normalizers = jnp.log(jnp.where(informative, update.precisions / math.tau, 1)) / 2
     plan = Plan(update, log_normalizers, observed & ~informative)
     kept = Kept(update, filtered, recall) if recall else filtered.cov() if keep == "moments" else None
-    return Spread(filtered, product(transition.matrix, filtered.loadings), transition.cov), plan, kept
+    moved = unless_padding(now[0], product(transition.matrix, filtered.loadings))
+    return Spread(filtered, moved, transition.cov), plan, kept
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -111,11 +115,10 @@ def _advance(
     mean = running.predicted + apply(plan.update.gain, innovation)
 
     log_densities = plan.log_normalizers - innovation * plan.update.precisions * innovation / 2
-    magnitudes = apply(jnp.abs(emission.matrix), jnp.abs(mean)) + jnp.where(
-        observed, jnp.abs(moment.observation), 0
-    )
+    magnitudes = apply(jnp.abs(emission.matrix), jnp.abs(mean))
+    magnitudes += jnp.where(observed, jnp.abs(moment.observation), 0)
     running = Running(
-        mean_given(transition, mean, moment.next_inputs),
+        unless_padding(moment, mean_given(transition, mean, moment.next_inputs)),
         *compensated_add(running.total, running.error, log_densities),
         jnp.maximum(running.scale, magnitudes),
         jnp.maximum(running.contradiction, jnp.where(plan.determined, jnp.abs(innovation), 0)),

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -11,7 +12,7 @@ from jaxinf._core.arguments import as_mask, blank_masked, expect_series
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, refuse_invalid
 from jaxinf.kalman.derivatives import infer
-from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized
+from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized, up_to_last
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
 from jaxinf.kalman.tasks import Outcome, Task
 
@@ -81,4 +82,8 @@ def _infer(task: Task, model: LinearGaussianSSM, observations: Array, inputs: An
 
 def _problem(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Problem:
     model, inputs = with_all_axes(model, len(observations), inputs)
-    return Problem(model, observations_by_coordinate(blank_masked(observations, mask), model), inputs)
+    observations = observations_by_coordinate(blank_masked(observations, mask), model)
+    if inputs is not None:
+        # A ragged batch may pad its inputs with NaN as well.
+        inputs = jnp.where(up_to_last(~jnp.isnan(observations))[:, None] | ~jnp.isnan(inputs), inputs, 0)
+    return Problem(model, observations, inputs)

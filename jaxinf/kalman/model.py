@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.loop import at
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
@@ -72,9 +74,22 @@ class Moment(NamedTuple):
     observation: Array
     inputs: Array | None
     next_inputs: Array | None
+    matters: Array | None  # false where the state may be dropped, because nothing is observed any more
 
 
-def split_by_time(problem: Problem) -> tuple[Any, Moment]:
+def up_to_last(observed: Array) -> Array:
+    """For each step, whether anything is observed at it or later. The other steps are padding."""
+    anything = observed.any(tuple(range(1, observed.ndim)))
+    length = len(observed) - lax.argmax(anything[::-1], 0, np.int32)
+    return (jnp.arange(len(observed), dtype=jnp.int32) < length) & at(anything, length - 1)
+
+
+def unless_padding(moment: Moment, value: Array) -> Array:
+    """The value, or zero over padding, where an unstable model would otherwise overflow."""
+    return value if moment.matters is None else jnp.where(moment.matters, value, 0)
+
+
+def split_by_time(problem: Problem, matters: Array | None = None) -> tuple[Any, Moment]:
     """The constant parameters of the transition and the emission, and every `Moment`, stacked."""
     steps, parts = len(problem.observations), (problem.model.transition, problem.model.emission)
 
@@ -84,7 +99,7 @@ def split_by_time(problem: Problem) -> tuple[Any, Moment]:
     constant = map_parameters(lambda parameter: parameter, lambda _: TimeVarying(None), parts)
     varying = map_parameters(lambda _: None, to_the_end, parts)
     next_inputs = None if problem.inputs is None else to_the_end(problem.inputs[1:])
-    return constant, Moment(varying, problem.observations, problem.inputs, next_inputs)
+    return constant, Moment(varying, problem.observations, problem.inputs, next_inputs, matters)
 
 
 def in_force(constant: Any, moment: Moment) -> tuple[LinearGaussian, LinearGaussian]:

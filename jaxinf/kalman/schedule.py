@@ -79,10 +79,12 @@ def _batch_on_cpu(task: Task, batched: tuple[Problem, ...]) -> Function:
     if any(jax.tree.leaves(shaping_covariances(flags.model))):
         return apart
     together = functools.partial(_together, task, flags)
-    if not flags.observations:
-        return together
 
     def by_gaps(problem: Problem) -> Outcome:
+        if any(leaf.size == 0 for leaf in jax.tree.leaves(problem)):
+            return apart(problem)
+        if not flags.observations:
+            return together(problem)
         missing = jnp.isnan(problem.observations)
         return lax.cond(jnp.all(missing == missing[:1]), together, apart, problem)
 

@@ -54,7 +54,8 @@ def _sample(key: Array, model: LinearGaussianSSM, steps: int, inputs: Array | No
     fixed, stacked = (
         (None, transition.matrix.values) if is_varying(transition.matrix) else (transition.matrix, None)
     )
-    states = jnp.concatenate([first[None], scan(_move, fixed, first, (stacked, shifts))[1]])
+    later = scan(_move, fixed, first, (stacked, shifts))[1] if steps > 1 else shifts
+    states = jnp.concatenate([first[None], later])
     observations = _draw(emission, states, inputs, normals[:, n:])
 
     overflowed = valid & ~(jnp.isfinite(states).all() & jnp.isfinite(observations).all())

@@ -18,7 +18,15 @@ from jax.scipy.linalg import block_diag
 from jaxinf._core.maths import divide_or_zero, einsum, matmul
 from jaxinf._core.members import rarely
 from jaxinf.gaussian import LinearGaussian
-from jaxinf.kalman.model import Moment, Problem, in_force, mean_given, split_by_time
+from jaxinf.kalman.model import (
+    Moment,
+    Problem,
+    in_force,
+    mean_given,
+    split_by_time,
+    unless_padding,
+    up_to_last,
+)
 from jaxinf.linalg.matrix import identity_like, outer, product, symmetric_part
 
 # A direction is wide if later observations shrink its variance by this much.
@@ -53,9 +61,10 @@ class Step(NamedTuple):
     rest_cross: Array  # Cov(z, u')
 
 
-def filter_steps(problem: Problem, guide: Guide) -> Step:
-    """Filter, and return every step."""
-    initial, (constant, moments) = problem.model.initial, split_by_time(problem)
+def filter_steps(problem: Problem, guide: Guide, forecasts: bool) -> Step:
+    """Filter, and return every step. `forecasts` is as for `run_forward`."""
+    matters = None if forecasts else up_to_last(guide.informative)
+    initial, (constant, moments) = problem.model.initial, split_by_time(problem, matters)
     identity = identity_like(initial.cov)
 
     def step(predicted: tuple[Array, Array, Array, Array], now: tuple[Moment, Guide]) -> tuple[Any, Step]:
@@ -67,7 +76,8 @@ def filter_steps(problem: Problem, guide: Guide) -> Step:
         rows = jnp.concatenate([moved, identity], axis=1)
         result = _update(mean, rows, block_diag(cov, symmetric_part(noise)), emission, residual, guide)
         mean = mean_given(transition, result.mean, moment.next_inputs)
-        return (mean, product(transition.matrix, result.basis), result.cov, transition.cov), result
+        mean, moved = (unless_padding(moment, x) for x in (mean, product(transition.matrix, result.basis)))
+        return (mean, moved, result.cov, transition.cov), result
 
     first = initial.mean, jnp.zeros_like(identity), jnp.zeros_like(identity), initial.cov
     return lax.scan(step, first, (moments, guide))[1]

@@ -39,7 +39,7 @@ class Passes(NamedTuple):
 def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array) -> Passes:
     """Run a task's passes on a problem whose covariances are factors, given the status of its arguments."""
     keep: Keep = "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
-    last = forward = run_forward(problem, observed, keep, schedule)
+    last = forward = run_forward(problem, observed, keep, task in ("filter", "smooth"), schedule)
     log_likelihood = forward.carry.total.sum(0)
     status = jnp.where(status == Status.SUCCESS.value, _verdict(forward, log_likelihood), status)
 

@@ -70,8 +70,8 @@ def factorize(cov: Float[Array, "size size"]) -> tuple[Factor, Bool[Array, ""]]:
         rest, (columns, pivots) = partial
         share = lax.stop_gradient(divide_or_zero(diagonal(rest), variances))
         # The first pivot that is good enough, not the best, so that ties do not make samples jump.
-        k = jnp.where(share >= share.max() / 8, indices, size - 1).min()
-        row = jnp.where(at(share, k) > size * eps, at(rest, k), 0)
+        k = jnp.where(share >= share.max() / 2, indices, size - 1).min()
+        row = jnp.where(at(share, k) > max(8 * size * eps, 2e-13), at(rest, k), 0)
         column = divide_or_zero(row, at(row, k))
         return rest - outer(column, row), Factor(put(columns, j, column), put(pivots, j, at(row, k)))
 

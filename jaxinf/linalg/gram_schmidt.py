@@ -5,6 +5,7 @@ Reference: Bierman, Factorization Methods for Discrete Sequential Estimation, ch
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from jaxinf.linalg.matrix import diagonal, outer, padded, transposed, with_lanes
 MOST_UNROLLED_PIVOTS = 12
 # Forming the covariance costs a pivot as many digits as its variance shrinks by.
 MOST_SHRINKAGE = 128
+# Householder's method does not pass floors on, so it is trusted only this far above them.
+MARGIN = 1e6
 
 
 def triangularize(
@@ -31,12 +34,11 @@ def triangularize(
 
     Returns the coefficients, as unit lower triangular loadings with the variance of each pivot given those
     before it, and the factor of what they leave unexplained in the remaining coordinates. There is one pivot
-    for each floor, and a variance that is at most its floor becomes zero, with a zero column. Unless the
-    factor is `small`, a CPU calls LAPACK.
+    for each floor, and a variance that is at most its floor becomes zero, with a zero column. A row inherits
+    the floors of those subtracted from it. Unless the factor is `small`, a CPU calls LAPACK.
     """
-    size, pivots, limits = len(factor.loadings), len(floors), jnp.finfo(floors.dtype)
-    # Below this, some terms of a sum of squares have underflowed and the rest no longer add up to it.
-    floors = jnp.maximum(floors if small else padded(floors, (0, size - pivots)), limits.tiny / limits.eps)
+    size, pivots = len(factor.loadings), len(floors)
+    floors = floors if small else padded(floors, (0, size - pivots))
     if small and pivots <= MOST_UNROLLED_PIVOTS:
         on_cpu, elsewhere = (functools.partial(_unrolled, wrap) for wrap in (fenced, lambda step: step))
         return lax.platform_dependent(factor, floors, cpu=on_cpu, default=elsewhere)
@@ -50,22 +52,26 @@ def triangularize(
     return Factor(lower[:, first], variances[first]), Factor(lower[rest, rest], variances[rest])
 
 
-def _regress(rows: Array, variances: Array, floor: Array, pivot: Array | int = 0) -> tuple[Array, Array]:
-    """The coefficient of each row on one of them, and the variance of that one."""
+def _is_negligible(variance: Array, floor: Array) -> Array:
+    # Below tiny / eps, some terms of a sum of squares have underflowed and the rest no longer add up to it.
+    limits = jnp.finfo(variance.dtype)
+    return variance <= floor + limits.tiny / limits.eps
+
+
+@functools.partial(jax.jit, inline=True)
+def _regress(rows: Array, variances: Array, floors: Array, pivot: Any = None) -> tuple[Array, Array]:
+    """The coefficient of each row on one of them, by default the first, and the variance of that one."""
+    pivot = 0 if pivot is None else pivot
     covariances = (rows * (at(rows, pivot) * variances)[None]).sum(1)
     variance = at(covariances, pivot)
-    negligible = variance <= floor
+    negligible = _is_negligible(variance, at(floors, pivot))
     return covariances * jnp.where(negligible, 0, 1 / variance)[None], jnp.where(negligible, 0, variance)
 
 
 @jax.jit
-def _regress_on_first(rows: Array, variances: Array, floors: Array) -> tuple[Array, Array]:
-    return _regress(rows, variances, floors[len(floors) - len(rows)])
-
-
-@jax.jit
-def _without_first(rows: Array, column: Array) -> Array:
-    return rows[1:] - outer(column[1:], rows[0])
+def _without_first(rows: Array, floors: Array, column: Array) -> tuple[Array, Array]:
+    inherited = column[1 : len(floors)] * (column[1 : len(floors)] * floors[:1])
+    return rows[1:] - outer(column[1:], rows[0]), floors[1:] + inherited
 
 
 def _unit_lower(lower: Array) -> Array:
@@ -76,24 +82,24 @@ def _unit_lower(lower: Array) -> Array:
 
 def _unrolled(wrap: Callable[[Function], Function], factor: Factor, floors: Array) -> tuple[Factor, Factor]:
     rows, columns, pivots = factor.loadings, [], []
-    for_each_row = padded(floors, (0, len(rows) - len(floors)))
     for j in range(len(floors)):
-        column, pivot = wrap(_regress_on_first)(rows, factor.variances, for_each_row)
-        rows = wrap(_without_first)(rows, column) if len(rows) > 1 else rows[1:]
+        column, pivot = wrap(_regress)(rows, factor.variances, floors)
+        rows, floors = (wrap(_without_first) if len(floors) > 1 else _without_first)(rows, floors, column)
         columns.append(padded(column, (j, 0)))
         pivots.append(pivot)
     return Factor(_unit_lower(jnp.stack(columns, 1)), jnp.stack(pivots)), Factor(rows, factor.variances)
 
 
 def _looped(factor: Factor, floors: Array) -> tuple[Factor, Factor]:
-    def project(j: Array, partial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rows, columns, pivots = partial
-        column, pivot = _regress(rows, factor.variances, at(floors, j), j)
-        return rows - outer(column, at(rows, j)), put(columns, j, column), put(pivots, j, pivot)
+    def project(j: Array, partial: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        rows, floors, found = partial
+        column, pivot = _regress(rows, factor.variances, floors, j)
+        inherited = column[:count] * (column[:count] * at(floors, j)[None])
+        return rows - outer(column, at(rows, j)), floors + inherited, put(found, j, (column, pivot))
 
     count, (size, _, *lanes) = len(floors), factor.loadings.shape
-    first = factor.loadings, jnp.zeros((count, size, *lanes), floors.dtype), jnp.zeros_like(floors)
-    rows, columns, pivots = lax.fori_loop(0, count, project, first)
+    empty = jnp.zeros((count, size, *lanes), floors.dtype), jnp.zeros_like(floors)
+    rows, _, (columns, pivots) = lax.fori_loop(0, count, project, (factor.loadings, floors, empty))
     return Factor(_unit_lower(transposed(columns)), pivots), Factor(rows[count:], factor.variances)
 
 
@@ -111,13 +117,15 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
     absent = variances == 0
     root = lax.linalg.cholesky(cov + jnp.diag(absent.astype(cov.dtype)), symmetrize_input=False)
     pivots = diagonal(root) ** 2
-    accurate = jnp.all(absent | ((pivots * MOST_SHRINKAGE >= variances) & (pivots > floors)))
+    accurate = jnp.all(absent | ((pivots * MOST_SHRINKAGE >= variances) & ~_is_negligible(pivots, floors)))
 
     def householder() -> Factor:
         # QR under a block of zeros is modified Gram-Schmidt, rounding errors included (Björck and Paige,
         # 1992). Without the zeros a small variance is lost beside a large one.
         root = jnp.linalg.qr(padded(roots, (0, 0), (len(floors), 0)).T, mode="r").T
-        pivoted_on_noise = jnp.any((diagonal(root) != 0) & (diagonal(root) ** 2 <= floors))
+        pivoted_on_noise = jnp.any(
+            (diagonal(root) != 0) & _is_negligible(diagonal(root) ** 2, MARGIN * floors)
+        )
         return lax.cond(
             pivoted_on_noise, lambda: _looped(factor, floors)[0], lambda: _from_root(root, absent)
         )

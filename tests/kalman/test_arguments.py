@@ -139,6 +139,10 @@ def test_a_bad_member_fails_alone():
         post.raise_if_failed()
 
 
+def test_an_empty_batch():
+    assert jax.vmap(lambda ys: ji.filter(MODEL, ys))(np.zeros((0, 4))).mean.shape == (0, 4, 2)
+
+
 def test_verbs_refuse_what_a_model_lacks():
     with pytest.raises(ValueError, match="no discrete states"):
         ji.decode(MODEL, YS)

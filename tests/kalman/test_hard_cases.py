@@ -187,3 +187,31 @@ def test_a_large_bias_on_an_exact_sensor_is_no_contradiction(dtype):
     model = ji.LinearGaussianSSM(ji.Gaussian(0.001, 0), ji.LinearGaussian(1.1, 0), sensor)
     ys = 1e6 + 0.001 * 1.1 ** np.arange(50)
     assert ji.log_likelihood(model, np.nextafter(ys.astype(dtype), dtype.type(0))) == 0
+
+
+@pytest.mark.parametrize(("n", "rank"), [(3, 2), (6, 3), (14, 5)])
+def test_exact_sensors_on_noise_of_low_rank(n, rank, dtype):
+    # The first coordinates carry the whole density, and determine the others.
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        root, shocks = rng.normal(size=(n, rank)), rng.normal(size=(20, rank))
+        q = root @ root.T
+        value = ji.log_likelihood(build(np.zeros(n), q, 0 * q, q, np.eye(n), 0 * q), shocks @ root.T)
+        expected = -(shocks**2).sum() / 2 - 10 * np.linalg.slogdet(2 * np.pi * q[:rank, :rank])[1]
+        assert abs(value - expected) < (1e-6 if dtype == np.float64 else 0.1), seed
+
+
+def test_an_exact_sensor_leaves_a_precise_one_alone(tolerance):
+    model = build([0, 0], 1e7 * EYE, EYE, np.diag([1, 0]), EYE, np.diag([0, 1e-5]))
+    post = ji.filter(model, [[1, 0.001], [2, 0.003]])
+    assert_allclose([post.mean[-1, 1], post.cov[-1, 1, 1]], [0.002, 5e-6], rtol=tolerance)
+
+
+def test_padding_cannot_overflow_the_likelihood_of_an_unstable_model():
+    def log_likelihood(growth, ys):
+        move = ji.LinearGaussian(growth, 1, input_matrix=1)
+        model = ji.LinearGaussianSSM(ji.Gaussian(0, 1), move, ji.LinearGaussian(1, 1))
+        return ji.log_likelihood(model, ys, inputs=ys / 10)
+
+    for function in log_likelihood, jax.grad(log_likelihood), jax.hessian(log_likelihood):
+        assert_allclose(function(1.1, np.r_[YS, np.full(2000, nan)]), function(1.1, YS), rtol=1e-5)
