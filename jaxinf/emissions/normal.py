@@ -75,9 +75,12 @@ def _log_density_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -
     # Written out, the gradient is two sums over time. Autodiff makes twice as many passes over the table.
     (values, missing, means, variances), (d_values, _, d_means, d_variances) = primals, tangents
     z, deviations = _standardized(values, means, variances), jnp.sqrt(variances)
+    # A log-density of -inf has weight zero, and zero times an infinite slope would be NaN.
+    is_constant = missing | jnp.isinf(0.5 * z * z)
+    z = jnp.where(is_constant, 0, z)
     change = (
         z * (d_means / deviations)
         - z * (d_values / deviations)
-        + (z * z - 1) * (0.5 * d_variances / variances)
+        + (0.5 * z * z - 0.5) * (d_variances / variances)
     )
-    return _log_density(*primals), jnp.where(missing, 0, change)
+    return _log_density(*primals), jnp.where(is_constant, 0, change)

@@ -20,6 +20,8 @@ from jaxinf.emissions.base import (
 )
 from jaxinf.emissions.probabilities import is_zero
 
+# `jax.random.poisson` works in float32, with terms of size rate · log(rate) that cancel.
+_LARGE_RATE = 100
 _TABULATED = 32  # from this count on, three terms of Stirling's series are within 2e-14
 _SMALL_PEAKS = np.array([n * math.log(max(n, 1)) - n - math.lgamma(n + 1) for n in range(_TABULATED)])
 
@@ -57,12 +59,48 @@ class Poisson(Emission):
         return over_coordinates(_evidence, lax.stop_gradient(observations), self.rates)
 
     def sample(self, key: Array, states: Array) -> Array:
-        return jax.random.poisson(key, lax.stop_gradient(self.rates)[states])
+        rates = lax.stop_gradient(self.rates)[states]
+        is_large = rates >= _LARGE_RATE
+        small = jax.random.poisson(key, jnp.where(is_large, 0, rates))
+        large = _sample_large(jax.random.fold_in(key, 1), rates, is_large, small.dtype)
+        return jnp.where(is_large, large, small)
+
+
+def _sample_large(key: Array, rates: Array, wanted: Array, dtype: np.dtype) -> Array:
+    """Counts by transformed rejection (Hörmann, 1993), or -1 for one that does not fit the integer dtype.
+
+    A count is held as its distance from the rate, since floats as large as the rate skip integers.
+    """
+    whole = jnp.floor(rates)
+    fraction = rates - whole
+    b = 0.931 + 2.53 * jnp.sqrt(rates)
+    a = -0.059 + 0.02483 * b
+    inverse_alpha = 1.1239 + 1.1328 / (b - 3.4)
+    is_in_range = rates < 2.0 ** (jnp.iinfo(dtype).bits - 1)
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, offsets, pending = state
+        key, draw_key = jax.random.split(key)
+        u, v = jax.random.uniform(draw_key, (2, *rates.shape), rates.dtype)
+        margin = 0.5 - abs(u - 0.5)
+        offset = jnp.floor((2 * a / margin + b) * (u - 0.5) + fraction + 0.43)
+        counts = whole + offset
+        log_probability = _log_peak(counts) - _deviance(counts, rates, offset - fraction)
+        log_envelope = jnp.log(inverse_alpha / (a / margin**2 + b))
+        accepted = (counts > 0) & (jnp.log1p(-v) + log_envelope <= log_probability)
+        return key, jnp.where(pending, offset, offsets), pending & ~accepted
+
+    start = key, jnp.zeros_like(rates), wanted & is_in_range
+    offsets = lax.while_loop(lambda state: state[2].any(), propose, start)[1].astype(dtype)
+    base = jnp.where(is_in_range, whole, 0).astype(dtype)
+    return jnp.where(is_in_range & (offsets <= jnp.iinfo(dtype).max - base), base + offsets, -1)
 
 
 def _evidence(counts: Array, missing: Array, rates: Array) -> Evidence:
     zero = is_zero(rates)
-    log = _log_peak(counts) - _deviance(counts, jnp.where(zero, 1, rates))
+    # A count of zero is replaced below, but its slope at a tiny rate would overflow and leave a NaN.
+    safe_counts, safe_rates = jnp.maximum(counts, 1), jnp.where(zero, 1, rates)
+    log = _log_peak(counts) - _deviance(safe_counts, safe_rates, safe_counts - safe_rates)
     # At a zero rate, rate^count exp(-rate) / count! has first or second derivatives up to a count of 2.
     log = jnp.where(zero | (counts == 0), -rates, log)
     power = jnp.where(counts == 1, rates, jnp.where(counts == 2, 0.5 * rates * rates, 0))
@@ -79,10 +117,9 @@ def _log_peak(counts: Array) -> Array:
     return jnp.where(counts < _TABULATED, jnp.asarray(_SMALL_PEAKS, counts.dtype)[row], stirling)
 
 
-def _deviance(counts: Array, rates: Array) -> Array:
-    """n log(n / λ) - (n - λ), for positive counts n and rates λ."""
-    excess = counts - rates
-    direct = counts * (jnp.log(jnp.maximum(counts, 1)) - jnp.log(rates)) - excess
+def _deviance(counts: Array, rates: Array, excess: Array) -> Array:
+    """n log(n / λ) - (n - λ), for positive counts n and rates λ, given the excess n - λ."""
+    direct = counts * (jnp.log(counts) - jnp.log(rates)) - excess
     # Those terms cancel near n = λ. With v = (n - λ) / (n + λ), log(n / λ) = 2 (v + v³/3 + v⁵/5 + ...).
     v = excess / (counts + rates)
     limit, terms = (0.1, 7) if v.dtype == np.float64 else (0.4, 8)

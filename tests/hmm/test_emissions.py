@@ -41,6 +41,34 @@ def test_normal_does_not_depend_on_units_in_float32(unit):
     assert_allclose(gradient(unit)[0][0], gradient(1.0)[0][0], rtol=1e-4)
 
 
+STICKY = [[0.9, 0.1], [0.1, 0.9]]
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_a_normal_state_whose_density_overflows_adds_nothing_to_the_gradient(derivative):
+    @jax.jit
+    @derivative
+    def gradient(parameters, ys):
+        return hmm.log_likelihood(hmm.HMM([0.5, 0.5], STICKY, emissions.Normal(*parameters)), ys)
+
+    ys = np.array([1e5, 1e5 + 2, 1e5 + 4])
+    for mean, variance in (1e20, 1), (0, 1e-30), (-3e38, 1e-30):
+        found = gradient(np.array([[1e5 + 1, mean], [1, variance]]), ys)
+        assert_allclose(found, [[3, 0], [4, 0]], rtol=1e-5)
+
+
+def test_poisson_gradient_at_extreme_rates():
+    @jax.jit
+    @jax.grad
+    def gradient(rates):
+        return hmm.log_likelihood(hmm.HMM([0.5, 0.5], STICKY, emissions.Poisson(rates)), [0, 3, 6])
+
+    assert_allclose(gradient(np.array([2, 1e30])), [1.5, 0], rtol=1e-5)
+    # The second state can explain only the zero, and its likelihood there is exp(-rate).
+    share = 0.1 / (0.1 + 0.9 * np.exp(-2))
+    assert_allclose(gradient(np.array([2, 1e-30])), [1.5 + share, -share], rtol=1e-5)
+
+
 def test_poisson_is_accurate_from_small_to_huge_counts(dtype):
     counts = np.array([0, 1, 2, 7, 31, 32, 33, 100, 1000, 10**5, 10**7, 10**7 + 3000], float)
     ratios = [0.3, 0.42, 0.44, 0.81, 0.83, 1, 1.001, 1.21, 1.23, 2.3, 2.4]
@@ -106,6 +134,28 @@ def test_normal_and_poisson_samples_have_their_moments():
         standardized = (np.asarray(ys) - means[states]) / np.sqrt(spread[states])
         assert_allclose(standardized.mean(0), 0, atol=0.025)
         assert_allclose(standardized.var(0), 1, atol=0.05)
+
+
+def poisson_draws(rates, steps, dtype):
+    emission = emissions.Poisson([rates]).as_arrays(dtype)
+    return np.asarray(jax.jit(emissions.Poisson.sample)(emission, jax.random.key(0), np.zeros(steps, int)))
+
+
+def test_poisson_samples_follow_the_distribution_at_any_rate(dtype):
+    rates = [99.5, 100.5, 1e4, 1e6, 1e8, 2e9] + [1e10, 1e15] * (dtype == np.float64)
+    for rate, counts in zip(rates, poisson_draws(rates, 100_000, dtype).T, strict=True):
+        edges = np.floor(rate + np.sqrt(rate) * np.linspace(-3, 3, 13))
+        below = stats.poisson.cdf(edges, rate) if rate < 1e7 else stats.norm.cdf(edges, rate, np.sqrt(rate))
+        assert_frequencies(0 * counts, np.searchsorted(edges, counts), np.diff([[0, *below, 1]]))
+        assert_allclose(np.mean(counts % 2), 0.5, atol=0.01)
+
+
+def test_a_poisson_count_that_does_not_fit_is_marked(dtype):
+    limit = 2.0**63 if dtype == np.float64 else 2.0**31
+    near, *beyond = poisson_draws([limit * (1 - np.finfo(dtype).eps), 5 * limit, 1e38], 1000, dtype).T
+    assert_array_equal(beyond, -1)
+    assert_allclose(np.mean(near == -1), 0.5, atol=0.08)
+    assert (near[near != -1] > 0.999 * limit).all()
 
 
 def test_an_invalid_member_samples_nothing_plausible():
