@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf.linalg.qr import length
@@ -50,7 +51,7 @@ class GaussNewton(StepRule):
 
     def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
         def shortest() -> Vector:
-            return system.damped(_least_damping(system, scale), scale).gauss_newton_step()
+            return system.damped(_least_damping(system, gauss_newton, scale), scale).gauss_newton_step()
 
         step = rarely(system.is_deficient, shortest, gauss_newton)
         return _shortened(step, _extent(system, step, scale), radius / system.residual_norm)
@@ -90,7 +91,7 @@ class LevenbergMarquardt(StepRule):
 
     def step(self, system: DenseSystem, gauss_newton: Vector, scale: Vector, radius: Array) -> Vector:
         edge = radius / system.residual_norm
-        least = _least_damping(system, scale)
+        least = _least_damping(system, gauss_newton, scale)
 
         def refine(search: _Search) -> _Search:
             """Newton's method on 1 / |step|, which is almost linear in the damping, within a bracket."""
@@ -123,10 +124,12 @@ class LevenbergMarquardt(StepRule):
         return lax.while_loop(goes_on, refine, start).step
 
 
-def _least_damping(system: DenseSystem, scale: Vector) -> Array:
+def _least_damping(system: DenseSystem, gauss_newton: Vector, scale: Vector) -> Array:
     """Too little to slow any parameter down, and enough to stand out from the rounding errors of a factor."""
     weakest = jnp.min(jnp.where(system.column_norms > 0, system.column_norms / scale, 1))
-    return jnp.finfo(scale.dtype).eps ** 1.25 * weakest**2
+    # Nearly dependent columns leave a direction that is far weaker than any one of them.
+    along_step = divide_or_zero(system.reducible, _extent(system, gauss_newton, scale))
+    return jnp.fmin(jnp.finfo(scale.dtype).eps ** 1.25 * weakest**2, 0.01 * along_step**2)
 
 
 def _extent(system: DenseSystem, step: Vector, scale: Vector) -> Array:

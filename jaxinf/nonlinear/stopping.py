@@ -47,6 +47,15 @@ class Progress:
         idle = jnp.where(jnp.any(improved), 0, self.idle + accepted.astype(jnp.int32))
         return Progress(reach, jnp.where(improved, measures, self.best), idle)
 
+    def afresh(self, x: Vector) -> tuple[Vector, "Progress"]:
+        """The point and the record to start again with.
+
+        A parameter that has all but vanished is tried at zero, and its past size is forgotten: either zero is
+        its solution, or the solution is far smaller than the start.
+        """
+        is_tiny = jnp.abs(x) <= jnp.finfo(x.dtype).eps ** 2 * self.reach
+        return jnp.where(is_tiny, 0, x), self.at(jnp.where(is_tiny, 0, self.reach))
+
     def is_negligible(self, x: Vector, step: Vector, tolerance: Array | float) -> Array:
         """Whether a step is within a relative tolerance of every parameter.
 

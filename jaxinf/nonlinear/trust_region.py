@@ -2,6 +2,9 @@
 
 An iteration evaluates the residual and its Jacobian at one trial point. A rejected step is an iteration like
 any other, and so is the evaluation of the start, so the compiled loop holds the user's function once.
+
+The scales, the radius and the size at which a parameter counts as zero all remember points that may be far
+behind. So if the solver would stop while its model still promises a decrease, it first starts afresh.
 """
 
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from jaxinf._core.maths import divide_or_zero, select
 from jaxinf._core.records import record
 from jaxinf._core.status import Status
 from jaxinf.nonlinear.steps import StepRule
-from jaxinf.nonlinear.stopping import Progress, Stopping, cost_resolution, safe_length
+from jaxinf.nonlinear.stopping import Progress, Stopping, cost_resolution, rounding, safe_length
 from jaxinf.nonlinear.system import DenseSystem, Vector
 
 RUNNING = -1
@@ -27,9 +30,11 @@ class State:
     x: Vector
     system: DenseSystem  # the model at x
     trial: Vector
-    scale: Vector  # the largest norm that each column of the Jacobian has had
+    scale: Vector  # the largest norm that each column of the Jacobian has had since the last start
     radius: Array  # of the region, in the units of the residual
     progress: Progress
+    is_start: Array  # whether the trial point is a start, and not a step of the model
+    restart_norm: Array  # |r| at the last restart
     iterations: Array
     status: Array
 
@@ -43,21 +48,31 @@ class Outcome(NamedTuple):
 
 def initial_state(x0: Vector, blank: DenseSystem) -> State:
     """The state before the start is evaluated. `blank` is a model of the right shape."""
-    radius = jnp.zeros((), x0.dtype)
-    progress = Progress.at(x0)
-    return State(x0, blank, x0, jnp.zeros_like(x0), radius, progress, jnp.int32(-1), jnp.int32(RUNNING))
+    return State(
+        x=x0,
+        system=blank,
+        trial=x0,
+        scale=jnp.zeros_like(x0),
+        radius=jnp.zeros((), x0.dtype),
+        progress=Progress.at(x0),
+        is_start=jnp.bool_(True),
+        restart_norm=jnp.full((), jnp.inf, x0.dtype),
+        iterations=jnp.int32(-1),
+        status=jnp.int32(RUNNING),
+    )
 
 
 def advance(state: State, at_trial: DenseSystem, rule: StepRule, stopping: Stopping) -> State:
     """Accept or reject the trial point, given the model there; then stop, or choose the next one."""
-    is_start = state.iterations < 0
+    is_start = state.is_start
     iterations = state.iterations + 1
     step = state.trial - state.x
     outcome = _judge(state.x, step, state.system, at_trial)
-    accepted = is_start | (outcome.gain > LEAST_GAIN)
+    is_better = jnp.where(is_start, _suits_a_restart(state.system, at_trial), outcome.gain > LEAST_GAIN)
+    accepted = (iterations == 0) | is_better
     x, system = select(accepted, (state.trial, at_trial), (state.x, state.system))
 
-    scale = jnp.maximum(state.scale, system.column_norms)
+    scale = jnp.maximum(jnp.where(is_start, 0, state.scale), system.column_norms)
     step_size = safe_length(jnp.where(is_start, scale * x, state.scale * step))
     first_radius = rule.first_radius(step_size, system.residual_norm)
     radius = jnp.where(is_start, first_radius, _resized(state.radius, step_size, outcome))
@@ -66,17 +81,38 @@ def advance(state: State, at_trial: DenseSystem, rule: StepRule, stopping: Stopp
     progress = state.progress.after(x, system, gauss_newton, scale, accepted)
     converged = stopping.has_converged(x, system, gauss_newton, progress, state.system)
     next_step = rule.step(system, gauss_newton, scale, radius)
+    stalled = progress.has_stalled(x, next_step)
+    noise = rounding(x, system)
+    restarts = (
+        (converged | stalled)
+        & (system.reducible > jnp.maximum(stopping.tolerance, 2 * noise))
+        & (system.residual_norm < state.restart_norm * (1 - noise))
+    )
     endings = [
         (~jnp.isfinite(system.residual_norm) | ~jnp.all(jnp.isfinite(x)), Status.NONFINITE_RESIDUAL),
-        (~jnp.all(jnp.isfinite(system.column_norms)), Status.NONFINITE_JACOBIAN),
-        (converged, Status.SUCCESS),
-        (progress.has_stalled(x, next_step), Status.STALLED),
+        (~_has_jacobian(system), Status.NONFINITE_JACOBIAN),
+        (converged & ~restarts, Status.SUCCESS),
+        (stalled & ~restarts, Status.STALLED),
         (iterations >= stopping.max_iterations, Status.MAX_ITERATIONS),
     ]
     status = jnp.int32(RUNNING)
     for holds, ending in reversed(endings):
         status = jnp.where(holds, jnp.int32(ending), status)
-    return State(x, system, x + next_step, scale, radius, progress, iterations, status)
+    going_on = x + next_step, progress, state.restart_norm
+    trial, progress, restart_norm = select(restarts, (*progress.afresh(x), system.residual_norm), going_on)
+    return State(x, system, trial, scale, radius, progress, restarts, restart_norm, iterations, status)
+
+
+def _suits_a_restart(here: DenseSystem, there: DenseSystem) -> Array:
+    """Whether to restart from the point at which the vanishing parameters are zero."""
+    # A parameter with no effect at zero could not leave again, so it must have nothing left to gain.
+    is_trap = jnp.any((there.column_norms == 0) & (here.column_norms > 0))
+    is_final = (there.residual_norm == 0) | (there.residual_norm == here.residual_norm)
+    return _has_jacobian(there) & (is_final | (~is_trap & (there.residual_norm < here.residual_norm)))
+
+
+def _has_jacobian(system: DenseSystem) -> Array:
+    return jnp.all(jnp.isfinite(system.column_norms))
 
 
 def _judge(x: Vector, step: Vector, here: DenseSystem, there: DenseSystem) -> Outcome:
@@ -91,7 +127,7 @@ def _judge(x: Vector, step: Vector, here: DenseSystem, there: DenseSystem) -> Ou
     integrated = -(slope + there.along(step)[0] * ratio**2) / 2
     decrease = jnp.where(is_unresolved, integrated, measured)
     # A trial point outside the residual's domain is a bad step, not a failed solve.
-    is_usable = jnp.isfinite(decrease) & jnp.all(jnp.isfinite(there.column_norms)) & (predicted > 0)
+    is_usable = jnp.isfinite(decrease) & _has_jacobian(there) & (predicted > 0)
     gain = jnp.where(is_usable, decrease / predicted, -jnp.inf)
     best_fraction = jnp.where(is_usable, divide_or_zero(slope, 2 * (decrease + slope)), 0.25)
     return Outcome(gain, best_fraction)

@@ -60,16 +60,18 @@ def _sees_a_way_down(state: State) -> Array:
 
 def _second_order_model(problem: Problem, state: State) -> tuple[Array, Array]:
     """Whether the cost curves down in some direction, and what a Newton step would gain, over |r|²."""
-    x, norm = state.x, state.system.residual_norm
+    x, norm, column_norms = state.x, state.system.residual_norm, state.system.column_norms
     eps = jnp.finfo(x.dtype).eps
     # A parameter with no effect so far has no scale either. The diagonal scaling below removes this choice.
     scale = jnp.where(state.scale > 0, state.scale, norm)
+    # Measured against a scale from far away, a slope would underflow and pass for none.
+    scale = jnp.where(column_norms > 0, jnp.minimum(scale, column_norms / eps**2), scale)
 
     def gradient(x: Array) -> Array:
         return problem.pull_back(x, problem.residual(x) / norm) / scale
 
     hessian = jax.vmap(lambda direction: jax.jvp(gradient, (x,), (direction,))[1])(jnp.diag(norm / scale))
-    size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diagonal(hessian)), (state.system.column_norms / scale) ** 2))
+    size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diagonal(hessian)), (column_norms / scale) ** 2))
     size = jnp.where(size > 0, size, 1)
     curvatures, axes = jnp.linalg.eigh(hessian / size[:, None] / size[None, :])
     slopes = matmul(state.system.gradient(scale) / size, axes)
@@ -83,9 +85,17 @@ def _second_order_model(problem: Problem, state: State) -> tuple[Array, Array]:
 
 
 def _is_held_by_noise(problem: Problem, state: State) -> Array:
-    """Whether the model is right over a distance far beyond its minimum, so only noise can have failed it."""
+    """Whether the model is right far beyond its minimum and yet wrong at it, which only noise can cause."""
     system = state.system
-    step = system.gauss_newton_step() * PROBE_LENGTH / jnp.sqrt(system.reducible)
-    residual, predicted = jax.jvp(problem.residual, (state.x,), (step,))
-    error = problem.residual(state.x + step) - residual - predicted
-    return length(error / system.residual_norm) < 0.1 * length(predicted / system.residual_norm)
+
+    def relative_error(multiple: Array) -> Array:
+        step = system.gauss_newton_step() * multiple
+        residual, predicted = jax.jvp(problem.residual, (state.x,), (step,))
+        error = problem.residual(state.x + step) - residual - predicted
+        return length(error / system.residual_norm) / length(predicted / system.residual_norm)
+
+    beyond = PROBE_LENGTH / jnp.sqrt(system.reducible)
+    near, far = jax.vmap(relative_error)(jnp.stack([jnp.ones_like(beyond), beyond]))
+    # An error below this could not hide the decrease that the Gauss-Newton step promises.
+    is_noisy = near > 0.1 * system.reducible
+    return (far < 0.1) & (is_noisy | (system.reducible <= 2 * rounding(state.x, system)))

@@ -51,6 +51,7 @@ family = Family(
     decay=lambda x, y, a: [decay(x, y) - jnp.array(DECAY, x.dtype)],
     offset_decay=lambda x, y, a: [(decay(x, y) + a) - (jnp.array(DECAY, x.dtype) + a)],
     power=lambda x, y, a: [x**2, y**3],
+    square=lambda x, y, a: [x**2 - a**2, y],
     homogeneous=lambda x, y, a: [jnp.exp(x) - 1 + y, jnp.sin(y) - x / 3],
     rounded=lambda x, y, a: [(a + x) * 3 - 0.3 + 1e-17, (0.7 + y) + a - 0.8],
     no_root=lambda x, y, a: [x**2 + 1, y],
@@ -135,6 +136,50 @@ def test_a_solution_at_zero(name, tolerance):
 def test_a_start_of_any_size(tolerance):
     for size in 1e-30, 1e-8, 1e8, 1e15:
         assert_solves("weak", [size, size], 1, [3, 0], tolerance, tolerance)
+
+
+def growth(p, t, y):
+    return p[0] * jnp.exp(p[1] * t) - y
+
+
+def fit_growth(span, **options):
+    t = np.linspace(0, span, 50)
+    return least_squares(growth, [1.0, 1.0], (t, 2 * np.exp(5 * t / span)), **options)
+
+
+@pytest.mark.parametrize("span", [45, 55, 70, 80])
+def test_a_start_whose_residual_is_huge_is_left_behind(span):
+    sol = fit_growth(span, max_iterations=10_000)
+    assert sol.success
+    assert_allclose(sol.x, [2, 5 / span], rtol=1e-4)
+
+
+def test_a_long_way_down_in_float64_is_not_cut_short(x64):
+    assert fit_growth(300, max_iterations=100).status == Status.MAX_ITERATIONS
+    sol = fit_growth(300, max_iterations=50_000)
+    assert sol.success
+    assert_allclose(sol.x, [2, 5 / 300], rtol=1e-8)
+
+
+@both_methods
+def test_a_solution_far_smaller_than_the_start_is_not_taken_for_zero(method, dtype, tolerance):
+    root = 1e-12 if dtype == np.float32 else 1e-60
+    assert_solves("square", [1e12, 0], root, [root], tolerance, method=method)
+
+
+@pytest.mark.parametrize("unknowns", [3, 4], ids=["full rank", "one ignored"])
+def test_damping_does_not_hold_back_an_ill_conditioned_linear_fit(unknowns):
+    def quadratic(p, t, y):
+        return p[0] + p[1] * t + p[2] * t * t - y
+
+    t = np.arange(1990, 2021.0)
+    for seed in range(4):
+        y = 0.02 * (t - 2005) ** 2 + 0.5 * (t - 2005) + 0.1 * np.random.default_rng(seed).normal(size=31)
+        sol = least_squares(quadratic, [0.0] * unknowns, (t, y))
+        assert sol.success and sol.iterations < 50
+        # Rounding the terms to float32 moves the sum of squares by about a hundredth.
+        least = np.polyfit(t, y, 2, full=True)[1]
+        assert np.sum(quadratic(np.float64(sol.x), t, y) ** 2) < 1.03 * least
 
 
 def test_large_residuals_where_gauss_newton_is_slow_or_diverges(tolerance):
