@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxinf._core.arguments import as_array, as_float
+from jaxinf.nonlinear.snapshot import ByIdentity, snapshot
 
 _NUMBER = int | float | np.number | np.bool_
 _READY_TO_TRACE = jax.Array | np.number | np.bool_ | float | complex
@@ -28,38 +29,28 @@ def _is_list_of_numbers(node: Any) -> bool:
     return all(isinstance(x, _NUMBER) or (isinstance(x, jax.Array) and x.ndim == 0) for x in node)
 
 
-class _ByIdentity:
-    """A hashable stand-in for an object that has no hash."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
-
-
 class Skeleton(NamedTuple):
     """All of a pytree but its arrays. It can be a static argument."""
 
     structure: Any
-    others: tuple[Any, ...]  # for each leaf: None if it is an array, else its type (1 equals True) and itself
+    # For each leaf: None if it is an array, else its type (1 equals True), itself and its present state.
+    others: tuple[Any, ...]
 
     def filled(self, arrays: list[Any]) -> Any:
         """The pytree that `split` took apart."""
         leaves = [
             array if other is None else other[1] for array, other in zip(arrays, self.others, strict=True)
         ]
-        return self.structure.unflatten(x.value if isinstance(x, _ByIdentity) else x for x in leaves)
+        return self.structure.unflatten(x.value if isinstance(x, ByIdentity) else x for x in leaves)
 
 
 def split(leaves: list[Any], structure: Any, dtype: np.dtype) -> tuple[list[Any], Skeleton]:
     """Take the arrays out of `args`. Python integers stay behind, since a function may use them as sizes."""
     arrays = [_as_data(leaf, dtype) for leaf in leaves]
+    for array in arrays:
+        _expect_no_wrapping(array)
     others = [
-        (type(leaf), _hashable(leaf)) if array is None else None
+        (type(leaf), _hashable(leaf), snapshot(leaf)) if array is None else None
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
     return arrays, Skeleton(structure, tuple(others))
@@ -79,11 +70,26 @@ def _as_data(leaf: Any, dtype: np.dtype) -> Any:
     return None
 
 
+def _expect_no_wrapping(array: Any) -> None:
+    """Raise `ValueError` for integers that JAX would narrow to other values. Floats would merge labels."""
+    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "iu" or not array.size:
+        return
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if narrow == array.dtype:
+        return
+    for value in int(array.min()), int(array.max()):
+        if not np.iinfo(narrow).min <= value <= np.iinfo(narrow).max:
+            raise ValueError(
+                f"args holds the integer {value}, which does not fit {narrow}: "
+                "convert the data to floats, or set jax_enable_x64"
+            )
+
+
 def _hashable(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
-        return _ByIdentity(value)
+        return ByIdentity(value)
     return value
 
 

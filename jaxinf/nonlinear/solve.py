@@ -60,7 +60,8 @@ def least_squares(
             compiled once for each function object, so pass data that changes through `args`.
         x0: The start: any pytree of numbers and arrays. A list of numbers is taken as an array.
         args: Further arguments of `residual`. Arrays, floats, lists of numbers and pandas objects become
-            traced arrays. Anything else (integers, strings, functions) arrives as it is.
+            traced arrays. Anything else (integers, strings, functions) arrives as it is, and compiles again
+            when it or its contents change.
         method: `LevenbergMarquardt()` or `GaussNewton()`.
         tolerance: The relative accuracy wanted in x: by default 1e-10 in float64 and 1e-6 in float32. Where
             rounding allows less, the solve ends with success at the accuracy that it allows.

@@ -1,8 +1,10 @@
 """What `least_squares` accepts and refuses, and the programs that it compiles to."""
 
 import dataclasses
+import functools
 import gc
 import re
+import threading
 import weakref
 
 import jax
@@ -62,6 +64,62 @@ def test_a_residual_that_is_a_pytree_is_traced_once():
 
     assert_allclose([least_squares(Distance(t), 0).x for t in (2.0, 3.0)], [2, 3], rtol=1e-6)
     assert len(traces) == 1
+
+
+class Holder:
+    """A plain object, with a cycle and a member that cannot be pickled."""
+
+    traces = 0
+
+    def __init__(self):
+        self.shift, self.lock, self.link = 1.0, threading.Lock(), jnp.negative
+        self.nested = {"host": np.zeros(2), "device": jnp.zeros(2), "owner": self}
+
+    def residual(self, x):
+        Holder.traces += 1
+        return x + self.link(self.shift + self.nested["host"] + self.nested["device"])
+
+    __call__ = residual
+
+
+def distance_to(x, holder):
+    return holder.residual(x)
+
+
+@pytest.mark.parametrize("route", ["args", "method", "callable", "partial"])
+def test_an_object_is_traced_again_exactly_when_it_has_changed(route):
+    holder = Holder()
+    partial = functools.partial(distance_to, holder=holder)
+
+    def solve():
+        residual = {"args": distance_to, "method": holder.residual, "callable": holder, "partial": partial}
+        return least_squares(residual[route], 0, (holder,) * (route == "args"), method=GaussNewton()).x
+
+    before = Holder.traces
+    assert_allclose([solve(), solve()], 1, rtol=1e-6)
+    assert Holder.traces == before + 1
+    if route == "args":
+        holder.nested["host"][0] = 8
+    elif route == "method":
+        holder.shift = 5.0
+    else:
+        holder.nested["device"] += 4
+    assert_allclose(solve(), 5, rtol=1e-6)
+
+
+def offset(x, y):
+    return x - y.astype(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "form", [list, np.array, pd.Series, np.uint64, np.negative, lambda ys: np.int64(sum(ys) // 2)]
+)
+def test_integers_beyond_32_bits_do_not_wrap(form):
+    data = form([3 * 10**9, 5 * 10**9])
+    with pytest.raises(ValueError, match=r"args holds the integer -?\d+, which does not fit u?int32"):
+        least_squares(offset, 1.0, (data,))
+    with jax.enable_x64(True):
+        assert_allclose(least_squares(offset, 1.0, (data,)).x, np.mean(data), rtol=1e-10)
 
 
 def test_nothing_keeps_a_residual_or_its_tracers_alive():
