@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxinf._core.arguments import as_count, float_dtype
 from jaxinf._core.loop import at
 from jaxinf._core.sample import Sample
-from jaxinf._core.status import Status, refuse_invalid
+from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.emissions.probabilities import thresholds
 from jaxinf.hmm.model import HMM, as_model, checks, vetted
 from jaxinf.hmm.schedule import over_time
@@ -36,7 +36,7 @@ def sample(key: Array, model: HMM, steps: int) -> Sample:
     """
     model = as_model(model, float_dtype(model))
     result = _sample(key, model, as_count(steps, "steps"))
-    refuse_invalid(result, result.status, lambda: checks(model))
+    refuse_invalid(result, result.status, lambda: [*checks(model), *_range_checks(result.observations)])
     return result
 
 
@@ -48,9 +48,18 @@ def _sample(key: Array, model: HMM, steps: int) -> Sample:
     table = thresholds(jnp.vstack([model.transition, model.initial[None]]))
     states = over_time(_walk, len(model.initial))(table, jax.random.uniform(chain_key, (steps,), table.dtype))
     observations = model.emission.sample(emission_key, states)
+    status = jnp.where(status == int(Status.SUCCESS), first_failure(_range_checks(observations)), status)
     valid = status == int(Status.SUCCESS)
     blank = jnp.nan if jnp.issubdtype(observations.dtype, jnp.floating) else -1
     return Sample(jnp.where(valid, states, -1), jnp.where(valid, observations, blank), status)
+
+
+def _range_checks(observations: Array) -> list[Check]:
+    """An emission marks a count that does not fit its dtype with -1."""
+    if jnp.issubdtype(observations.dtype, jnp.floating):
+        return []
+    message = f"emission.rates holds a rate whose counts do not fit {observations.dtype}"
+    return [Check(jnp.all(observations >= 0), Status.INVALID_EMISSION, message)]
 
 
 def _walk(table: Array, draws: Array) -> Array:

@@ -158,6 +158,15 @@ def test_a_poisson_count_that_does_not_fit_is_marked(dtype):
     assert (near[near != -1] > 0.999 * limit).all()
 
 
+def test_a_rate_too_large_to_sample_is_refused():
+    def draw(rate):
+        return hmm.sample(jax.random.key(0), hmm.HMM([1.0], [[1.0]], emissions.Poisson([rate])), 3)
+
+    assert_array_equal(jax.vmap(draw)(np.array([1e9, 1e10])).status, [0, Status.INVALID_EMISSION])
+    with pytest.raises(ValueError, match="do not fit int32"):
+        draw(1e10)
+
+
 def test_an_invalid_member_samples_nothing_plausible():
     def draw(variance):
         return hmm.sample(jax.random.key(0), hmm.HMM([1.0], [[1.0]], emissions.Normal([0.0], [variance])), 3)
