@@ -40,7 +40,6 @@ class Schedule(NamedTuple):
     blocks: bool = False
     dear_kernel: bool = False  # whether the two parts together are safe to compile as one kernel
     cheap_kernel: bool = False
-    skips: bool = True
     # The most steps whose results are kept. A sweep that has to prepare more gives up.
     capacity: int | None = None
 
@@ -156,7 +155,7 @@ class _Blocks:
         self.count = -(-self.steps // self.size)
         self._last = 0 if recursion.reverse else self.size - 1
         self.padding = self.count * self.size - self.steps
-        self.repeats = None if keys is None or not schedule.skips or self.count < 3 else self._repeats(keys)
+        self.repeats = None if keys is None or self.count < 3 else self._repeats(keys)
 
     def _repeats(self, keys: Array) -> Array:
         """For each block, whether all of its steps have the keys of the step before it."""

@@ -56,7 +56,7 @@ def _on_cpu(task: Task, problem: Problem) -> Outcome:
         function = functools.partial(_alone, task, schedule)
         return (one_kernel(function) if small else function)(problem)
 
-    capacity = max(FEWEST_KEPT_STEPS, steps // 16)
+    capacity = max(FEWEST_KEPT_STEPS, steps // 8)
     settles = not any(map(is_varying, shaping_covariances(problem.model)))
     worth_it = (
         task not in ("likelihood", "filter")
@@ -66,9 +66,9 @@ def _on_cpu(task: Task, problem: Problem) -> Outcome:
     if not (settles and worth_it):
         return _finished(task, passes(schedule, problem))
 
-    # Most series settle early and fit in small tables. The others start again, and skip nothing.
+    # Most series settle early and fit in small tables. The others start again with full ones.
     def again() -> Outcome:
-        return _finished(task, passes(schedule._replace(skips=False), problem))
+        return _finished(task, passes(schedule, problem))
 
     attempt = passes(schedule._replace(capacity=capacity), problem)
     return lax.cond(attempt.complete, lambda: _finished(task, attempt), again)
