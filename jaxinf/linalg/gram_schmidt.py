@@ -19,7 +19,7 @@ from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import diagonal, outer, padded, transposed, with_lanes
 
-# An unrolled pivot runs in half the time of a looped one, and takes 15 ms to compile.
+# An unrolled pivot runs in two thirds of the time of a looped one, and adds 20 ms of compilation.
 MOST_UNROLLED_PIVOTS = 12
 # Forming the covariance costs a pivot as many digits as its variance shrinks by.
 MOST_SHRINKAGE = 128
