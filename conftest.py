@@ -1,7 +1,15 @@
-"""Settings and fixtures for the tests and for the examples in docstrings and docs."""
+"""Settings and fixtures for the tests and for the examples in docstrings and docs.
+
+Compiling takes most of the time, so tests are compiled with little optimisation. The examples in the README
+and the docs, and tests marked `optimized`, are compiled as a user's programs are. So is every test under
+`pytest --optimized`.
+"""
 
 import os
 from pathlib import Path
+
+# Idle BLAS threads spin, on cores that other workers need. It is read when NumPy and SciPy are imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import numpy as np
@@ -9,6 +17,43 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+USER_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def set_optimization(is_on):
+    jax.config.update("jax_disable_most_optimizations", not is_on)
+    # JAX 0.10 still has its older, quicker code generator. The reset has XLA read the flags at each compile.
+    if jax.__version_info__ < (0, 11):
+        generator = f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(is_on).lower()}"
+        os.environ["XLA_FLAGS"] = f"{generator} {USER_XLA_FLAGS}"
+
+
+set_optimization(False)
+
+
+def is_optimized(item):
+    is_marked = item.get_closest_marker("optimized") is not None
+    return is_marked or item.path.suffix == ".md" or item.config.getoption("optimized")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile every test with XLA's defaults")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    # In each file the optimised tests go first, so that the others can use their programs.
+    files = {path: place for place, path in enumerate(dict.fromkeys(item.path for item in items))}
+    items.sort(key=lambda item: (files[item.path], not is_optimized(item)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_on = is_optimized(item)
+    if is_on and jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # which do not tell the two kinds of program apart
+    set_optimization(is_on)
 
 
 @pytest.fixture

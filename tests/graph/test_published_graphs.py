@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import jaxinf as ji
 
+pytestmark = pytest.mark.optimized
+
 FINAL_COSTS = {
     "tinyGrid3D": 9.31390943,
     "smallGrid3D": 517.925332,

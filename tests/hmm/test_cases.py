@@ -20,6 +20,7 @@ def assert_certain(model, ys, log_likelihood, path, tolerance):
     return posterior
 
 
+@pytest.mark.optimized
 def test_h1_a_rare_transition_is_kept(dtype, tolerance):
     model = unit_normal([0.5, 0.5], [[1 - 1e-9, 1e-9], [1e-9, 1 - 1e-9]], [0, 10], dtype)
     posterior = assert_certain(model, [0, 0, 0, 10, 10], -26.0111056865, [0, 0, 0, 1, 1], tolerance)
@@ -53,11 +54,13 @@ def test_h3_there_is_no_probability_floor(dtype, tolerance):
     assert posterior.transition_counts[0, 1] == posterior.transition_counts[1, 0] == 0
 
 
+@pytest.mark.optimized
 def test_h4_a_state_underflows_and_turns_out_right(dtype, tolerance):
     model = unit_normal([1, 0], [[0.99, 0.01], [0, 1]], [0, 10], dtype)
     assert_certain(model, [0, 10, 10, 0, 0, 0, 0], -106.4928717476, [0] * 7, tolerance)
 
 
+@pytest.mark.optimized
 def test_h4_a_state_returns_from_far_behind_with_all_its_digits(dtype, tolerance):
     log = np.repeat([[0, -5.25], [-5.25, 0]], 4000, axis=0).astype(dtype)
     posterior = hmm.smooth(from_table([0.3, 0.7], np.eye(2, dtype=dtype)), log)
@@ -103,6 +106,7 @@ def test_h7_impossible_data(dtype, initial, transition, ys):
         posterior.raise_if_failed()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("transition", [[[0.75, 0.25], [0.25, 0.75]], [[0.0, 1.0], [1.0, 0.0]]])
 def test_h8_long_float32_sums(transition):
     model, log = from_table([0.5, 0.5], transition), np.full((10**6, 2), -1.1, np.float32)
@@ -114,12 +118,14 @@ def test_h8_long_float32_sums(transition):
     assert_allclose(hmm.decode(model, log).log_probability, best, rtol=1e-6)
 
 
+@pytest.mark.optimized
 def test_h8_long_float32_counts_of_uneven_terms():
     transition = np.array([[0.9, 0.1], [0.3, 0.7]])
     posterior = hmm.smooth(from_table([0.75, 0.25], transition), np.zeros((10**6, 2), np.float32))
     assert_allclose(posterior.transition_counts, (10**6 - 1) * transition * [[0.75], [0.25]], rtol=1e-4)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("states", [2, 12])
 def test_h9_long_float32_viterbi(states):
     path = np.arange(10**5) % states

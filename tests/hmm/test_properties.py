@@ -61,6 +61,7 @@ def test_extreme_chains_match_enumeration(dtype, tolerance, states, steps, seeds
             assert_allclose(np.minimum(ours, ceiling), np.minimum(expected, ceiling), **close)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("dtype", "states", "steps"),
     [("float32", 5, 4001), ("float64", 37, 600), ("float32", 130, 150)],

@@ -84,6 +84,7 @@ def test_skipping_settled_covariances_changes_nothing(n, m, dtype):
         assert_matches(ji.smooth(model, data), smoothed, tolerance)
 
 
+@pytest.mark.optimized
 def test_a_slowly_creeping_covariance_is_not_frozen_early():
     # Neighbouring variances agree to float32's rounding level long before they reach the limit.
     q = 1e-6

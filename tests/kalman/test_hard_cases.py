@@ -28,6 +28,7 @@ def check(model, ys, log_likelihood, mean, variances, tolerance):
         assert_allclose(actual, expected, rtol=tolerance, atol=0 if expected else tolerance)
 
 
+@pytest.mark.optimized
 def test_k1_tiny_units(tolerance):
     model = build(0, 1e-12, 1, 1e-12, 1, 1e-12)
     check(model, YS * 1e-6, 59.0138228378, [1.0898876404e-6], [3.8202247191e-13], tolerance)
@@ -47,6 +48,7 @@ def test_each_coordinate_may_have_its_own_units(tolerance):
     assert_matches(unscaled | {"log_likelihood": post.log_likelihood}, dense(model, ys), tolerance)
 
 
+@pytest.mark.optimized
 def test_k2_wide_prior(tolerance):
     # Many-digit values, since the tolerance here is tighter than ten printed decimals.
     model = tracker(p=1e8 * EYE, q=0.01 * QC, r=0.01)
@@ -100,6 +102,7 @@ def test_decay_without_process_noise_is_not_run_backwards(n, tolerance):
     )
 
 
+@pytest.mark.optimized
 def test_k4_exact_observations(tolerance):
     model = tracker(f=[[0.5, 0.3], [1, 0]], q=np.diag([1, 0]), r=0)
     check(model, YS, -13.2347539912, [1, 0.6880733945], [0, 0.9174311927], tolerance)
@@ -126,6 +129,7 @@ def test_k6_partial_gaps_with_correlated_noise(tolerance):
     assert np.array_equal(in_ys == 0, np.isnan(ys))
 
 
+@pytest.mark.optimized
 def test_k7_far_from_the_origin(dtype):
     value = ji.log_likelihood(tracker(mean=(1e4, 0)), YS + 1e4)
     assert_allclose(value, -10.2632410902, rtol=0, atol=1e-8 if dtype == np.float64 else 2e-3)
@@ -145,6 +149,7 @@ def test_k9_second_derivative_with_singular_noise(tolerance):
     assert_allclose(jax.grad(jax.grad(log_likelihood))(0.5), -0.512081572, rtol=tolerance)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("n", [3, 16])
 def test_a_repeated_exact_sensor_adds_nothing_unless_it_disagrees(n, tolerance):
     rng = np.random.default_rng(0)
@@ -158,6 +163,7 @@ def test_a_repeated_exact_sensor_adds_nothing_unless_it_disagrees(n, tolerance):
     assert np.isnan(post.mean).all()
 
 
+@pytest.mark.optimized
 def test_a_noiseless_system_is_known_after_two_looks(tolerance):
     c, s = np.cos(0.3), np.sin(0.3)
     model = tracker(f=[[c, -s], [s, c]], q=0 * QC, h=[0.7, 0.2], r=0)
@@ -169,6 +175,7 @@ def test_a_noiseless_system_is_known_after_two_looks(tolerance):
     assert_allclose(post.log_likelihood, dense(model, ys[:2])["log_likelihood"], rtol=tolerance)
 
 
+@pytest.mark.optimized
 def test_a_long_sum_keeps_its_digits_in_float32():
     model, ys = build(0, 0, 0, 0, 1, 1), np.full(1_000_000, 0.6)
     value, gradient = jax.value_and_grad(ji.log_likelihood)(model, ys)
@@ -182,6 +189,7 @@ def test_an_exploding_variance_is_reported():
     assert np.isnan(post.log_likelihood)
 
 
+@pytest.mark.optimized
 def test_a_large_bias_on_an_exact_sensor_is_no_contradiction(dtype):
     sensor = ji.LinearGaussian(1, 0, bias=1e6)
     model = ji.LinearGaussianSSM(ji.Gaussian(0.001, 0), ji.LinearGaussian(1.1, 0), sensor)
@@ -189,6 +197,7 @@ def test_a_large_bias_on_an_exact_sensor_is_no_contradiction(dtype):
     assert ji.log_likelihood(model, np.nextafter(ys.astype(dtype), dtype.type(0))) == 0
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("n", "rank"), [(3, 2), (6, 3), (14, 5)])
 def test_exact_sensors_on_noise_of_low_rank(n, rank, dtype):
     # The first coordinates carry the whole density, and determine the others.

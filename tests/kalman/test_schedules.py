@@ -23,6 +23,7 @@ def assert_same(actual, expected):
         assert_allclose(a, e, rtol=0, atol=1e-9 * max(1, np.abs(e).max(initial=0)), equal_nan=False)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("task", ["smooth", "score"])
 @pytest.mark.parametrize(
     ("n", "m", "k", "steps"), [(12, 12, 30, 5000), (1, 12, 1, 1), (2, 70, 70, 90), (70, 1, 2, 33)]
@@ -36,6 +37,7 @@ def test_one_series_at_the_edges_of_the_sizes(task, n, m, k, steps, x64):
     assert_same(*(jax.jit(functools.partial(f, task))(problem) for f in (schedule.run, plain)))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("task", ["filter", "score"])
 @pytest.mark.parametrize(("n", "m", "series"), [(12, 12, 40), (2, 1, 5000), (20, 14, 3)])
 def test_a_batch_that_shares_its_covariances(task, n, m, series, x64):

@@ -63,6 +63,7 @@ def stumpff(order):
     return lambda z: mpmath.hyper([1], [(order + 1) / 2, (order + 2) / 2], -z / 4) / mpmath.factorial(order)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("function", "exact", "largest"),
     [

@@ -32,6 +32,7 @@ def operands(group, rng, dtype, count=24):
     return random(group, rng, (count,), dtype), random(group, rng, (count,), dtype), v, points
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("group", GROUPS)
 def test_operations_match_matrices(group, dtype, tolerance, rng):
     a, b, v, points = operands(group, rng, dtype)
@@ -146,6 +147,7 @@ def test_lists_follow_the_precision_of_arrays(x64):
     assert SE2(np.array([1, 2, 0])).inverse().parameters.dtype == np.float64
 
 
+@pytest.mark.optimized
 def test_distant_poses_keep_their_digits():
     a, b = SE2([4e6, 5e6, 0.7]), SE2([4e6 + 1, 5e6, 0.7])
     assert_close(a.between(b).parameters, [np.cos(0.7), -np.sin(0.7), 0], 1e-6)

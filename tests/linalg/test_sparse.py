@@ -69,11 +69,13 @@ def check(plan, diagonal, off_diagonal, b, matrix, tolerance, invert=True):
         np.testing.assert_allclose(inverse_diagonal(plan, factor), expected, atol=tolerance * expected.max())
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("pattern", "size"), [(islands(), 3), (complete(7), 9)], ids=["sparse", "dense"])
 def test_each_precision(pattern, size, dtype, tolerance):
     check(*system(pattern, size, dtype), tolerance)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("size", [1, 6, 9, 15, 16])
 def test_block_sizes(size, x64):
     plan, *rest = system(loops(max(40, 200 // size), size), size, float)

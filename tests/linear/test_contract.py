@@ -11,8 +11,6 @@ from numpy.testing import assert_allclose
 from jaxinf import linear
 from jaxinf.gaussian import Gaussian
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 A = np.array([[1, 0.5], [-0.25, 1], [0.75, 1.5]], np.float32)
 
 

@@ -8,8 +8,6 @@ import pytest
 from jaxinf.linear import full_rank_factorization, lstsq, pinv
 from tests.linear.derivatives import ORIGIN, assert_derivatives, derivatives, exact_pinv, inverse, precise
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def path(t, start, seed):
     """An array that moves with both parameters."""

@@ -8,8 +8,6 @@ from jaxinf._core.status import Status
 from jaxinf.linear import kaczmarz
 from tests.linear.derivatives import ORIGIN, assert_derivatives, derivatives, exact_pinv
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 M1 = [[1, -1], [0, 1]], [2, 3]
 
 

@@ -23,6 +23,7 @@ def system(shape, seed=0):
     return rng.normal(size=shape), rng.normal(size=shape[0])
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", nist.NAMES)
 def test_nist_has_at_least_the_digits_of_numpy(name, shared_data, x64):
     a, b, x, _ = nist.read(shared_data, name)
@@ -31,13 +32,13 @@ def test_nist_has_at_least_the_digits_of_numpy(name, shared_data, x64):
     assert found >= max(nist.digits(np.linalg.lstsq(a, b)[0], x), 7 if name == "Filip" else 13)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_nist_standard_errors(shared_data, x64):
     a, b, _, errors = nist.read(shared_data, "Longley")
     scaled = lstsq(a, b, weights=StandardDeviation(4.0), covariance="scaled")
     assert nist.digits(np.asarray(scaled.standard_errors), errors) > 12
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("shape", [TALL, WIDE])
 def test_any_rank_in_any_units(shape, dtype, tolerance):
     rng, reach = np.random.default_rng(0), 100 if dtype == np.float64 else 20
@@ -57,6 +58,7 @@ def test_any_rank_in_any_units(shape, dtype, tolerance):
         assert_allclose(found.cost, cost, rtol=tolerance, atol=tolerance**2)
 
 
+@pytest.mark.optimized
 def test_rounded_products_have_the_rank_of_their_factors(dtype):
     rng = np.random.default_rng(1)
     for rank in [0, 1, 2, 3] * 25:
@@ -64,6 +66,7 @@ def test_rounded_products_have_the_rank_of_their_factors(dtype):
         assert lstsq(a.astype(dtype), np.ones(6, dtype)).rank == rank
 
 
+@pytest.mark.optimized
 def test_many_rows_in_float32():
     # An intercept beside a full set of dummies, in more rows than one block holds.
     rng = np.random.default_rng(2)
@@ -76,7 +79,6 @@ def test_many_rows_in_float32():
     assert_allclose(found.cost, np.sum((a @ x - b) ** 2, 0) / 2, rtol=1e-5)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_singular_values_that_fall_without_a_gap(x64):
     hilbert = 1 / (1 + np.add.outer(np.arange(40), np.arange(40)))
     kahan = (np.eye(40) - 0.9 * np.triu(np.ones((40, 40)), 1)) * (0.436 ** np.arange(40))[:, None]
@@ -88,7 +90,6 @@ def test_singular_values_that_fall_without_a_gap(x64):
     assert lstsq(hilbert, hilbert[0], rtol=1e-3).rank < 8
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_kinds_of_weights(x64):
     (a, b), root = system(TALL), system((6, 6), 1)[0]
     information = root.T @ root
@@ -102,7 +103,6 @@ def test_kinds_of_weights(x64):
         assert_allclose(found.cost, (a @ x - b) @ matrix @ (a @ x - b) / 2, rtol=1e-9)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_covariance_with_dropped_rows_penalties_and_undetermined_unknowns(x64):
     (a, b), w = system(TALL), np.array([1, 2, 0, 3, 1, 0.5])
     ridge, b = np.array([0, 0, 0.5, 2]), np.c_[b, b**2]
@@ -121,7 +121,6 @@ def test_covariance_with_dropped_rows_penalties_and_undetermined_unknowns(x64):
     assert_allclose(found.cov[0, 2:, 2:], np.linalg.inv(rest.T * w @ rest + np.diag(ridge[1:]))[1:, 1:])
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_m2_factorisation_gives_the_pseudoinverse(x64):
     factors = full_rank_factorization(M2)
     left, right = map(np.asarray, factors.trimmed())

@@ -8,8 +8,6 @@ from jaxinf._core.status import Status
 from jaxinf.linear import delta_rule, lms, normalized_lms
 from tests.linear.derivatives import ORIGIN, assert_derivatives, derivatives
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RNG = np.random.default_rng(0)
 A, B, X0 = RNG.normal(size=(40, 3)), RNG.normal(size=40), RNG.normal(size=3)
 

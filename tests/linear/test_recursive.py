@@ -7,8 +7,6 @@ from jaxinf.gaussian import Covariance, Gaussian
 from jaxinf.linear import recursive_lstsq
 from tests.linear.derivatives import ORIGIN, assert_derivatives, derivatives, inverse, precise
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def batch(a, b, w, forgetting, mean, cov, invert=np.linalg.inv):
     """Every estimate and the last covariance, from the normal equations."""

@@ -21,6 +21,7 @@ def linear(x, matrix, target):
     return matrix @ x - target
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("rows, unknowns", SHAPES)
 def test_the_error_grows_with_the_condition_number_and_not_its_square(rows, unknowns, dtype):
     rng, eps = np.random.default_rng(0), np.finfo(dtype).eps

@@ -34,6 +34,7 @@ def test_nist_certified_values_from_both_starts_in_any_units(name, shared_data, 
             np.testing.assert_allclose(errors, data.deviations, rtol=1e-6)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", ["Misra1a", "Lanczos3", "Gauss1", "Thurber"])
 def test_nist_in_float32_is_right_to_a_hundredth_of_a_standard_deviation(name, shared_data):
     data = nist.read(shared_data, name)
@@ -43,6 +44,7 @@ def test_nist_in_float32_is_right_to_a_hundredth_of_a_standard_deviation(name, s
         )
 
 
+@pytest.mark.optimized
 def test_a_valley_too_narrow_for_float32_is_no_success(shared_data):
     data = nist.read(shared_data, "Bennett5")
     for start in data.starts:
@@ -65,6 +67,7 @@ def test_more_garbow_hillstrom(problem, x64):
 HARD_IN_FLOAT32 = mgh.freudenstein_roth, mgh.brown_badly_scaled, mgh.powell_singular, mgh.wood
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("function", HARD_IN_FLOAT32, ids=lambda function: function.__name__)
 def test_more_garbow_hillstrom_in_float32(function):
     assert_reaches_a_minimum(*next(p for p in mgh.PROBLEMS if p[0] is function), zero=1e-10)

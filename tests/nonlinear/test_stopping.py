@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.nonlinear import GaussNewton, LevenbergMarquardt, least_squares
 
+pytestmark = pytest.mark.optimized
 both_methods = pytest.mark.parametrize("method", [LevenbergMarquardt(), GaussNewton()], ids=["LM", "GN"])
 
 
