@@ -5,6 +5,7 @@ and the docs, and tests marked `optimized`, are compiled as a user's programs ar
 `pytest --optimized`.
 """
 
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # only profilers read them
 
 USER_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
 
@@ -46,6 +48,12 @@ def pytest_collection_modifyitems(items):
     # In each file the optimised tests go first, so that the others can use their programs.
     files = {path: place for place, path in enumerate(dict.fromkeys(item.path for item in items))}
     items.sort(key=lambda item: (files[item.path], not is_optimized(item)))
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects that live long, and the collector would walk them again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -91,3 +99,4 @@ def _free_compiled_programs():
     # Each compiled program holds memory maps, and a process may have only so many.
     yield
     jax.clear_caches()
+    gc.collect()

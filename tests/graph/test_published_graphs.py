@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 
 import jaxinf as ji
 
-pytestmark = pytest.mark.optimized
-
 FINAL_COSTS = {
     "tinyGrid3D": 9.31390943,
     "smallGrid3D": 517.925332,
@@ -27,14 +25,18 @@ def read(folder, name):
     return ji.io.read_g2o(folder / "g2o" / f"{name}.g2o", error="log")
 
 
-@pytest.mark.parametrize("name", FINAL_COSTS)
+def optimized(name):
+    return pytest.param(name, marks=pytest.mark.optimized)
+
+
+@pytest.mark.parametrize("name", [optimized(name) if name == "intel" else name for name in FINAL_COSTS])
 def test_pose_graphs_reach_the_published_cost(name, shared_data, x64):
     sol = ji.solve(*read(shared_data, name))
     assert sol.success
     assert_allclose(sol.cost, FINAL_COSTS[name], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["intel", "sphere2500"])
+@pytest.mark.parametrize("name", ["intel", optimized("sphere2500")])
 def test_float32_is_within_a_thousandth(name, shared_data):
     sol = ji.solve(*read(shared_data, name))
     assert sol.success and sol.cost.dtype == np.float32
@@ -52,11 +54,13 @@ def test_covariances_agree_with_gtsam_4_3(shared_data, x64):
     assert_allclose(blocks[:, 0, 2], [0.00060581959, -2.94922765, -0.511259713], rtol=1e-6)
 
 
+@pytest.mark.optimized
 def test_bundle_adjustment(shared_data, x64):
     sol = ji.solve(*ji.io.read_bal(shared_data / "bal" / "problem-49-7776-pre.txt"))
     assert sol.success and 13300 < sol.cost <= 13345
 
 
+@pytest.mark.optimized
 def test_graduation_recovers_intel_from_false_loop_closures(shared_data, x64):
     graph, values = read(shared_data, "intel")
     clean = ji.solve(graph, values).x["poses"]

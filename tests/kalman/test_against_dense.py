@@ -73,7 +73,19 @@ def stretches(rng, steps, m):
     return ys
 
 
-@pytest.mark.parametrize(("n", "m"), [(2, 1), (4, 2), (12, 12), (13, 4), (40, 8)])
+# One kernel, a kernel for each block, the largest that has a kernel, LAPACK, and small tables tried first.
+@pytest.mark.parametrize(
+    ("dtype", "n", "m"),
+    [
+        ("float64", 2, 1),
+        ("float32", 4, 2),
+        ("float64", 12, 12),
+        ("float32", 13, 4),
+        ("float64", 40, 8),
+        ("float32", 40, 8),
+    ],
+    indirect=["dtype"],
+)
 def test_skipping_settled_covariances_changes_nothing(n, m, dtype):
     rng = np.random.default_rng(n)
     model, ys = random_model(rng, n, m), stretches(rng, 1500, m)
@@ -92,8 +104,8 @@ def test_a_slowly_creeping_covariance_is_not_frozen_early():
     assert_allclose(post.cov[-1], (np.sqrt(q * q + 4 * q) - q) / 2, rtol=1e-4)
 
 
-@pytest.mark.parametrize("n", [3, 14])
-@pytest.mark.parametrize("shared", [False, True])
+# A shared model with unequal gaps goes member by member, as unequal models do.
+@pytest.mark.parametrize(("n", "shared"), [(3, False), (3, True), (14, True)])
 def test_batches_equal_their_members(n, shared, x64):
     rng = np.random.default_rng(0)
     models = [random_model(rng, n, 2)] * 5 if shared else [random_model(rng, n, 2) for _ in range(5)]

@@ -83,34 +83,33 @@ def test_derivatives_that_lead_out_of_a_singular_covariance(order, x64):
         assert_allclose(likelihood, expected["log_likelihood"], rtol=1e-8)
 
 
+def only(direction, field):
+    return jax.tree.map_with_path(lambda path, leaf: leaf * (path[-1].name == field), direction)
+
+
 def wide_prior_cases(width):
     rng = np.random.default_rng(3)
     noise = 0.01 * np.array([[1 / 3, 1 / 2], [1 / 2, 1]])
     tracker = build([0, 0], width * np.eye(2), [[1, 1], [0, 1]], noise, [1, 0], 0.01)
     generic = random_model(rng, 2, 1)
     for model in tracker, ji.LinearGaussianSSM(tracker.initial, generic.transition, generic.emission):
-        yield model, np.array([[1.0], [3], [2], [5], [4]]), random_like(rng, model)
+        direction = random_like(rng, model)
+        for field in "matrix", "cov":
+            yield model, np.array([[1.0], [3], [2], [5], [4]]), only(direction, field)
 
 
-def only(direction, field):
-    return jax.tree.map_with_path(lambda path, leaf: leaf * (path[-1].name == field), direction)
-
-
-@pytest.mark.parametrize("field", ["matrix", "cov"])
-def test_gradient_under_a_wide_prior(field, dtype):
-    for model, ys, direction in wide_prior_cases(1e8):
-        along = only(direction, field)
-        slope = change(lambda m, ys=ys: ji.log_likelihood(m, ys))((model,), (along,))
+def test_gradient_under_a_wide_prior(dtype):
+    ours = change(ji.log_likelihood)
+    for model, ys, along in wide_prior_cases(1e8):
+        slope = ours((model, ys), (along, 0 * ys))
         assert_allclose(
             slope, exact(model, ys, along)["log_likelihood"], rtol=1e-8 if dtype == np.float64 else 1e-4
         )
 
 
-@pytest.mark.parametrize("field", ["matrix", "cov"])
-def test_smoother_derivatives_under_a_wide_prior(field, dtype):
+def test_smoother_derivatives_under_a_wide_prior(dtype):
     ours = change(lambda m, y: moments(ji.smooth(m, y)))
-    for model, ys, direction in wide_prior_cases(1e8):
-        along = only(direction, field)
+    for model, ys, along in wide_prior_cases(1e8):
         slopes = ours((model, ys), (along, 0 * ys))
         assert_matches(slopes, exact(model, ys, along), 1e-6 if dtype == np.float64 else 1e-2)
 

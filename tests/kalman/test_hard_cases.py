@@ -135,18 +135,19 @@ def test_k7_far_from_the_origin(dtype):
     assert_allclose(value, -10.2632410902, rtol=0, atol=1e-8 if dtype == np.float64 else 2e-3)
 
 
-def test_k9_second_derivative_with_singular_noise(tolerance):
+def test_k9_second_derivative_with_singular_noise(dtype, tolerance):
     base = tracker()
 
     def log_likelihood(q):
         transition = ji.LinearGaussian(base.transition.matrix, jnp.diag(jnp.stack([0 * q, q**2])))
         return ji.log_likelihood(ji.LinearGaussianSSM(base.initial, transition, base.emission), YS)
 
-    assert_allclose(log_likelihood(0.5), -9.888477197, rtol=tolerance)
-    assert_allclose(jax.grad(log_likelihood)(0.5), -0.702613755, rtol=tolerance)
-    assert_allclose(jax.jacfwd(log_likelihood)(0.5), -0.702613755, rtol=tolerance)
+    assert_allclose(jax.value_and_grad(log_likelihood)(0.5), [-9.888477197, -0.702613755], rtol=tolerance)
     assert_allclose(jax.hessian(log_likelihood)(0.5), -0.512081572, rtol=tolerance)
-    assert_allclose(jax.grad(jax.grad(log_likelihood))(0.5), -0.512081572, rtol=tolerance)
+    if dtype == np.float64:  # the other modes reach the same rules
+        assert_allclose(log_likelihood(0.5), -9.888477197, rtol=tolerance)
+        assert_allclose(jax.jacfwd(log_likelihood)(0.5), -0.702613755, rtol=tolerance)
+        assert_allclose(jax.grad(jax.grad(log_likelihood))(0.5), -0.512081572, rtol=tolerance)
 
 
 @pytest.mark.optimized

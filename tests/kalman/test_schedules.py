@@ -18,7 +18,10 @@ def plain(task, problem):
     return schedule._finished(task, schedule._alone(task, Schedule(), problem))
 
 
-def assert_same(actual, expected):
+def assert_same_as_plain(function, *arguments):
+    """`function` builds a program from a way to run a task. The reference needs no optimising."""
+    actual = jax.jit(function(schedule.run))(*arguments)
+    expected = jax.jit(function(plain), compiler_options={"xla_backend_optimization_level": 0})(*arguments)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert_allclose(a, e, rtol=0, atol=1e-9 * max(1, np.abs(e).max(initial=0)), equal_nan=False)
 
@@ -34,7 +37,7 @@ def test_one_series_at_the_edges_of_the_sizes(task, n, m, k, steps, x64):
     transition = ji.LinearGaussian(stable, *list(vars(model.transition).values())[1:])
     model = ji.LinearGaussianSSM(model.initial, transition, model.emission)
     problem = Problem(model, rng.normal(size=(steps, m)), rng.normal(size=(steps, k)))
-    assert_same(*(jax.jit(functools.partial(f, task))(problem) for f in (schedule.run, plain)))
+    assert_same_as_plain(lambda run: functools.partial(run, task), problem)
 
 
 @pytest.mark.optimized
@@ -50,7 +53,7 @@ def test_a_batch_that_shares_its_covariances(task, n, m, series, x64):
         return function(task, Problem(own, ys, inputs))
 
     batch = [rng.normal(size=(series, *shape)) for shape in ((n,), (m, 2), (40, 2))]
-    assert_same(*(jax.jit(jax.vmap(functools.partial(member, f)))(*batch) for f in (schedule.run, plain)))
+    assert_same_as_plain(lambda run: jax.vmap(functools.partial(member, run)), *batch)
 
 
 def test_nested_batches(x64):
