@@ -1,14 +1,17 @@
 """Differentiable probabilistic inference in JAX."""
 
-from jaxinf import datasets, emissions, graph, io, lie, linear, losses
+from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses
 from jaxinf._core.manifold import Manifold
 from jaxinf._core.records import record
 from jaxinf._core.sample import Sample
+from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
+from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, StandardDeviation, TimeVarying
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
+from jaxinf.learning import EM, Fit, Sequences, VariationalBayes, priors
 from jaxinf.linear import lstsq
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
 from jaxinf.nonlinear import (
@@ -35,11 +38,24 @@ from jaxinf.nonlinear import (
     minibatch_least_squares,
     unrolled_least_squares,
 )
-from jaxinf.verbs import decode, filter, log_likelihood, sample, smooth
+from jaxinf.verbs import (
+    begin,
+    decode,
+    filter,
+    forecast,
+    innovations,
+    log_likelihood,
+    predict,
+    sample,
+    sample_posterior,
+    smooth,
+    update,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EM",
     "HMM",
     "Barron",
     "Cauchy",
@@ -48,6 +64,7 @@ __all__ = [
     "CurveFit",
     "Dense",
     "Dogleg",
+    "Fit",
     "GaussNewton",
     "Gaussian",
     "GaussianFiltered",
@@ -70,25 +87,35 @@ __all__ = [
     "Newton",
     "Ridge",
     "Sample",
+    "Sequences",
     "Shared",
     "Smoothness",
     "SoftBounds",
     "SoftL1",
     "Solution",
     "StandardDeviation",
+    "Stationary",
     "Status",
     "SteepestDescent",
     "TimeVarying",
     "Tukey",
     "Uncertainty",
     "UnrolledSolution",
+    "VariationalBayes",
+    "begin",
     "curve_fit",
     "datasets",
     "decode",
     "emissions",
     "filter",
+    "fit",
+    "forecast",
     "graph",
+    "hmm",
+    "initialize",
+    "innovations",
     "io",
+    "kalman",
     "least_squares",
     "lie",
     "linear",
@@ -96,9 +123,13 @@ __all__ = [
     "losses",
     "lstsq",
     "minibatch_least_squares",
+    "predict",
+    "priors",
     "record",
     "sample",
+    "sample_posterior",
     "smooth",
     "solve",
     "unrolled_least_squares",
+    "update",
 ]

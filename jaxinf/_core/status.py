@@ -33,6 +33,13 @@ class Status(enum.IntEnum):
 
     IMPOSSIBLE_OBSERVATIONS = 10, "the observations have probability zero under the model"
     OVERFLOW = 11, "a mean or a variance grew past the range of the dtype"
+    NO_ASCENT = 12, "no part of the fit's step raises the objective, which may have no maximum"
+    COLLAPSED = (
+        13,
+        "a state closed in on so few values that its variance tends to zero: add a prior or restart",
+    )
+    UNDETERMINED_START = 14, "the observations do not determine every diffuse direction of the initial state"
+    NO_STEADY_STATE = 15, "the filter's covariance has no limit: some growing mode is not observed"
 
     INVALID_INITIAL = 20, "initial is not a valid distribution"
     INVALID_TRANSITION = 21, "transition has a non-finite entry, or invalid probabilities or covariance"
@@ -44,6 +51,7 @@ class Status(enum.IntEnum):
     INVALID_LOSS = 27, "loss has a scale that is not positive and finite, or a shape that is NaN"
     INVALID_SYSTEM = 28, "the matrix or the right-hand side holds a NaN or infinite value"
     INVALID_OPTION = 29, "a numerical option, such as a step size or a damping, is outside its range"
+    INVALID_PRIOR = 30, "prior has a parameter outside its range"
 
 
 class InferenceError(RuntimeError):

@@ -1,0 +1,88 @@
+"""The verbs that learn a sequence model from data."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxinf.learning import EM, Fit, front
+from jaxinf.learning.family import Family
+from jaxinf.learning.posing import posed
+from jaxinf.learning.sequences import as_sequences
+from jaxinf.verbs import engine_of
+
+
+def fit(
+    model: Any,
+    observations: Any,
+    *,
+    inputs: Any = None,
+    mask: Any = None,
+    method: Any = None,
+    fixed: Any = None,
+    free: Any = None,
+    tied: Any = None,
+    prior: Any = None,
+    restarts: int = 0,
+    key: Array | None = None,
+    uncertainty: bool = False,
+    progress: bool = False,
+) -> Fit:
+    """Learn a model's parameters, by maximum likelihood unless there is a prior.
+
+    Args:
+        model: the start: a sequence model, or a `Parameterized` function that builds one.
+        observations: one series, as for `filter`, or `Sequences`.
+        inputs, mask: as for `filter`.
+        method: `EM()`, `Gradient()` or `VariationalBayes()`. The default is EM where the model has it.
+        fixed: the names of parameters to keep, such as "emission.matrix" or "initial", or a dict from names
+            to booleans that are true at the entries to keep.
+        free: the same for what is learnt. All else is then kept.
+        tied: a dict from names to "states", "diagonal", "isotropic", a tuple of these, or integers that are
+            equal at entries which share a value.
+        prior: a dict from names to priors from `jaxinf.priors`.
+        restarts: the number of further fits, each from a start that `initialize` draws. The best is returned.
+        key: a JAX random key, for restarts and mini-batches.
+        uncertainty: whether to find standard errors, from the Hessian.
+        progress: whether to show a progress bar.
+
+    Masks and ties must be known when the call is traced.
+
+    >>> import jaxinf as ji
+    >>> step = ji.LinearGaussian(1.0, 1e4)
+    >>> start = ji.LinearGaussianSSM(ji.Gaussian(0.0, 1e7), transition=step, emission=step)
+    >>> fit = ji.fit(start, ji.datasets.nile().values, free=["transition.cov", "emission.cov"])
+    >>> print(fit.success, f"{fit.log_likelihood:.2f}")
+    True -641.59
+    """
+    data = as_sequences(observations, inputs, mask)
+    problem = posed(_family(model), model, data, (fixed, free, tied), prior)
+    method = EM() if method is None else method
+    return front.fit(
+        model, problem, method, key, restarts, progress=bool(progress), uncertainty=bool(uncertainty)
+    )
+
+
+def initialize(
+    model: Any,
+    observations: Any,
+    *,
+    inputs: Any = None,
+    mask: Any = None,
+    fixed: Any = None,
+    free: Any = None,
+    tied: Any = None,
+    key: Array | None = None,
+) -> Any:
+    """A start for `fit`, taken from the data.
+
+    Args:
+        model: gives the sizes, the families, the structural zeros and the values that are fixed.
+        observations, inputs, mask, fixed, free, tied: as for `fit`.
+        key: a JAX random key. Other keys give other starts.
+    """
+    data = as_sequences(observations, inputs, mask)
+    return front.initialize(model, posed(_family(model), model, data, (fixed, free, tied), None), key)
+
+
+def _family(model: Any) -> Family:
+    return engine_of(model).FAMILY

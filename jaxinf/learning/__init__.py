@@ -1,0 +1,7 @@
+"""Fitting sequence models: the EM driver, constraints, priors and gradient methods."""
+
+from jaxinf.learning.methods import EM, VariationalBayes
+from jaxinf.learning.results import Fit
+from jaxinf.learning.sequences import Sequences
+
+__all__ = ["EM", "Fit", "Sequences", "VariationalBayes"]

@@ -1,0 +1,187 @@
+"""Several sequences of any lengths, packed so that memory follows their total length."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinf._core.arguments import as_array, as_mask, expect_shape, float_dtype
+from jaxinf._core.records import record, static
+from jaxinf.learning.moments import added_up
+
+# Each group is compiled on its own, so there are as few as keep the padding below these bounds.
+PADDING_SHARE = 0.5
+FREE_PADDING = 2**13
+
+
+class Group(NamedTuple):
+    """Sequences of similar length. NaN marks gaps and padding, and the inputs are padded with zeros."""
+
+    observations: Array  # (sequence, time) or (sequence, time, coordinate)
+    inputs: Array | None
+
+    def map(self, function: Callable[[Array, Any], Any]) -> Any:
+        """`function(observations, inputs)` for each sequence, stacked."""
+        if len(self.observations) > 1:
+            return jax.vmap(function)(*self)
+        alone = function(*jax.tree.map(lambda leaf: leaf[0], self))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], alone)
+
+
+@record
+class Sequences:
+    """Independent sequences from one model, for `fit` and `log_likelihood`.
+
+    Args:
+        observations: a list of arrays of shape (time,) or (time, coordinates), of any lengths, or an array
+            with a first axis of sequences. NaN marks a missing value.
+        inputs: the inputs of each sequence, for a model that takes them.
+        masks: for each sequence, booleans that are false where a value is missing.
+
+    >>> import jaxinf as ji
+    >>> len(ji.Sequences([[1.0, 2.0, 3.0], [4.0]]))
+    2
+    """
+
+    groups: tuple[Group, ...]
+    has_precision: bool = static()  # false for lists and integers, which follow the model's dtype
+
+    def __init__(self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None) -> None:
+        series, inputs, masks = _listed(observations, inputs, masks)
+        has_precision = any(
+            hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+            for leaf in jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)
+        )
+        series = [as_array(values, f"sequence {i}") for i, values in enumerate(series)]
+        inputs = inputs and [as_array(values, f"inputs[{i}]") for i, values in enumerate(inputs)]
+        _expect_alike(series, inputs)
+        dtype = float_dtype(series, inputs)
+        if masks is not None:
+            series = [_blanked(values, mask, dtype) for values, mask in zip(series, masks, strict=True)]
+        groups = tuple(
+            Group(_stacked(series, members, np.nan, dtype), inputs and _stacked(inputs, members, 0, dtype))
+            for members in _grouped(np.array([len(values) for values in series]))
+        )
+        self.__dict__.update(groups=groups, has_precision=has_precision)
+
+    @classmethod
+    def of(cls, groups: Iterable[Group]) -> "Sequences":
+        """Sequences that are packed already."""
+        packed = object.__new__(cls)
+        packed.__dict__.update(groups=tuple(groups), has_precision=True)
+        return packed
+
+    def __len__(self) -> int:
+        return sum(len(group.observations) for group in self.groups)
+
+    def dtype_with(self, model: Any) -> np.dtype:
+        """The dtype in which a model is fitted to these sequences."""
+        return float_dtype(model, self.groups if self.has_precision else None)
+
+    def by_coordinate(self, dtype: np.dtype) -> "Sequences":
+        """The same in one dtype, with an axis of coordinates even where there is only one."""
+
+        def full(leaf: Any) -> Any:
+            return (leaf if leaf.dtype == dtype else leaf.astype(dtype)).reshape(*leaf.shape[:2], -1)
+
+        return Sequences.of(jax.tree.map(full, self.groups))
+
+    def total(self, statistics: Callable[[Group], Any]) -> Any:
+        """The sum of a pytree of statistics over all sequences.
+
+        Each leaf of `statistics(group)` has a first axis of any length, to sum over. `Moments` are pooled.
+        """
+        parts = [statistics(group) for group in self.groups]
+        return added_up(jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
+
+    def observed_steps(self) -> Array:
+        """The number of steps at which anything is observed."""
+        seen = (~jnp.isnan(group.observations) for group in self.groups)
+        return sum((s.any(tuple(range(2, s.ndim))).sum(dtype=jnp.int32) for s in seen), jnp.int32(0))
+
+
+def as_sequences(observations: Any, inputs: Any, mask: Any) -> Sequences:
+    """The data of a verb that takes one series or several."""
+    if not isinstance(observations, Sequences):
+        try:
+            as_array(observations, "observations")
+        except ValueError as error:
+            raise ValueError(f"{error} (wrap several sequences in jaxinf.Sequences)") from None
+        inputs, masks = (None if value is None else [value] for value in (inputs, mask))
+        return Sequences([observations], inputs=inputs, masks=masks)
+    if inputs is not None or mask is not None:
+        raise ValueError("observations is a Sequences: give it the inputs= and masks= of its sequences")
+    return observations
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
+
+
+def _listed(observations: Any, inputs: Any, masks: Any) -> tuple[list[Any], Any, Any]:
+    series = list(observations)
+    if not series:
+        raise ValueError("observations is empty: expected at least one sequence")
+    inputs, masks = (None if values is None else list(values) for values in (inputs, masks))
+    for name, values in ("inputs", inputs), ("masks", masks):
+        if values is not None and len(values) != len(series):
+            raise ValueError(f"{name} has {len(values)} entries, but there are {len(series)} sequences")
+    return series, inputs, masks
+
+
+def _expect_alike(series: list[Any], inputs: list[Any] | None) -> None:
+    for i, values in enumerate(series):
+        name = "observations" if len(series) == 1 else f"sequence {i}"
+        if values.ndim not in (1, 2) or values.size == 0:
+            raise ValueError(
+                f"{name} has shape {values.shape}: expected (time,) or (time, coordinates), with at least one"
+                " step. Several sequences go into jaxinf.Sequences as a list"
+            )
+        because = f"sequence 0 has shape {series[0].shape}"
+        expect_shape(values, name, (len(values), *series[0].shape[1:]), because)
+        if inputs is not None:
+            because = f"{name} has {len(values)} steps"
+            expect_shape(inputs[i], f"inputs[{i}]", (len(values), *inputs[0].shape[1:2]), because)
+
+
+def _library(*arrays: Any) -> Any:
+    """NumPy unless an array is traced: each new length would compile its own padding."""
+    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+
+
+def _blanked(values: Any, mask: Any, dtype: np.dtype) -> Any:
+    mask = as_mask(mask, values)
+    if mask is None:
+        return values
+    mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
+    return _library(values, mask).where(mask, values.astype(dtype), dtype.type(np.nan))
+
+
+def _stacked(arrays: list[Any], members: np.ndarray, fill: float, dtype: np.dtype) -> Any:
+    arrays = [arrays[i] for i in members]
+    shape = len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]
+    if len(arrays) == 1:
+        return (arrays[0] if arrays[0].dtype == dtype else arrays[0].astype(dtype)).reshape(shape)
+    if _library(*arrays) is jnp:
+        rest = [(0, 0)] * (len(shape) - 2)
+        return jnp.stack(
+            [jnp.pad(a.astype(dtype), [(0, shape[1] - len(a)), *rest], constant_values=fill) for a in arrays]
+        )
+    stacked = np.full(shape, fill, dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[: len(array)] = array
+    return stacked
+
+
+def _grouped(lengths: np.ndarray) -> list[np.ndarray]:
+    """The members of each group. The group whose split saves most is split, until little padding is left."""
+    groups = [np.argsort(-lengths, kind="stable")]
+    allowed = (1 + PADDING_SHARE) * lengths.sum() + FREE_PADDING
+    while sum(len(group) * lengths[group[0]] for group in groups) > allowed:
+        savings = [(lengths[g[0]] - lengths[g]) * np.arange(len(g), 0, -1) for g in groups]
+        best = int(np.argmax([saving.max() for saving in savings]))
+        groups[best : best + 1] = np.split(groups[best], [savings[best].argmax()])
+    return groups
