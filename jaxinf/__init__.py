@@ -3,7 +3,7 @@
 from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses
 from jaxinf._core.manifold import Manifold
 from jaxinf._core.records import record
-from jaxinf._core.sample import Sample
+from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.fitting import fit, initialize
@@ -85,6 +85,7 @@ __all__ = [
     "Manifold",
     "MinibatchSolution",
     "Newton",
+    "PosteriorSample",
     "Ridge",
     "Sample",
     "Sequences",

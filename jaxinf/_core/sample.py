@@ -1,4 +1,4 @@
-"""What `sample` returns for every sequence model."""
+"""What `sample` and `sample_posterior` return for every sequence model."""
 
 from collections.abc import Iterator
 
@@ -18,3 +18,15 @@ class Sample(Result):
 
     def __iter__(self) -> Iterator[Array]:
         return iter((self.states, self.observations))
+
+
+@record
+class PosteriorSample(Result):
+    """Paths of states drawn given a series, and the log-likelihood of that series.
+
+    `states` has time first or, if a number of draws was asked for, the draws and then time.
+    """
+
+    states: Array
+    log_likelihood: Array
+    status: Array
