@@ -26,10 +26,15 @@ def assert_same_as_plain(function, *arguments):
         assert_allclose(a, e, rtol=0, atol=1e-9 * max(1, np.abs(e).max(initial=0)), equal_nan=False)
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("task", ["smooth", "score"])
 @pytest.mark.parametrize(
-    ("n", "m", "k", "steps"), [(12, 12, 30, 5000), (1, 12, 1, 1), (2, 70, 70, 90), (70, 1, 2, 33)]
+    ("n", "m", "k", "steps"),
+    [
+        pytest.param(12, 12, 30, 5000, marks=pytest.mark.optimized),
+        (1, 12, 1, 1),
+        (2, 70, 70, 90),
+        (70, 1, 2, 33),
+    ],
 )
 def test_one_series_at_the_edges_of_the_sizes(task, n, m, k, steps, x64):
     rng = np.random.default_rng(0)
@@ -40,9 +45,10 @@ def test_one_series_at_the_edges_of_the_sizes(task, n, m, k, steps, x64):
     assert_same_as_plain(lambda run: functools.partial(run, task), problem)
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("task", ["filter", "score"])
-@pytest.mark.parametrize(("n", "m", "series"), [(12, 12, 40), (2, 1, 5000), (20, 14, 3)])
+@pytest.mark.parametrize(
+    ("n", "m", "series"), [pytest.param(12, 12, 40, marks=pytest.mark.optimized), (2, 1, 5000), (20, 14, 3)]
+)
 def test_a_batch_that_shares_its_covariances(task, n, m, series, x64):
     rng = np.random.default_rng(0)
     model, ys = random_model(rng, n, m), with_gaps(rng, rng.normal(size=(40, m)), 0.02)
