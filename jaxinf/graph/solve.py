@@ -2,27 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.records import record
 from jaxinf._core.status import Check
 from jaxinf.graph.formulation import Residuals, run
 from jaxinf.graph.model import Graph
 from jaxinf.graph.solvers import solver_for
-from jaxinf.graph.system import GraphSystem
+from jaxinf.graph.stopping import ByCost
 from jaxinf.graph.topology import topology_of
 from jaxinf.nonlinear.formulation import Objective
-from jaxinf.nonlinear.problem import Problem, Vector
+from jaxinf.nonlinear.problem import Problem
 from jaxinf.nonlinear.solve import Options, Solution, checked_options, iteration_limit, solve_problem
 from jaxinf.nonlinear.steps import StepRule
-from jaxinf.nonlinear.stopping import LEAST_CREDIBLE_RATE, Progress, Stopping, rounding
-from jaxinf.nonlinear.system import System
-
-CREEP = 1e5  # times the tolerance: the part of the residual that may be left once steps no longer shrink
-LIGHT_DAMPING = 1e-5
 
 
 def solve(
@@ -68,55 +62,16 @@ def solve(
         topology.expect_connected()
     solver = solver_for(linear_solver, topology)
     options = checked_options(Objective(), method, solver, tolerance, max_iterations, False, history)
-    return run(_solve, graph, topology, stacks, options)
+    return run(_solve, graph, topology, stacks, (options, topology.roles))
 
 
 def _solve(
-    problem: Problem, start: Array, checks: list[Check], values: Any, options: Options
+    problem: Problem, start: Array, checks: list[Check], values: Any, given: tuple[Options, Any]
 ) -> tuple[Solution, Array]:
+    options, roles = given
     default = 1e-8 if jnp.finfo(start.dtype).bits > 32 else 1e-4
     tolerance = jnp.asarray(default if options.tolerance is None else options.tolerance, start.dtype)
-    solution = solve_problem(
-        problem, start, checks, values, (), options, _ByCost(tolerance, iteration_limit(options))
-    )
+    stopping = ByCost(tolerance, iteration_limit(options), *roles)
+    solution = solve_problem(problem, start, checks, values, (), options, stopping)
     assert isinstance(problem.function, Residuals)
     return dataclasses.replace(solution, x=problem.function.with_fixed(solution.x)), solution.status
-
-
-@record
-class _ByCost(Stopping):
-    """Stop by what the model promises. Among many variables some always lie near zero, or are free."""
-
-    examines_endings: ClassVar[bool] = False
-
-    @property
-    def negligible_promise(self) -> Array:
-        return jnp.maximum(self.tolerance, jnp.minimum(CREEP * self.tolerance, 1e-3))
-
-    def has_converged(
-        self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array | float
-    ) -> Array:
-        reducible = system.reducible
-        is_slow = reducible * system.residual_norm >= 0.5 * promise
-        is_accurate, damping = (
-            (system.is_accurate, system.damping) if isinstance(system, GraphSystem) else (True, 0)
-        )
-        # Landmarks that drift towards infinity lower the cost for ever, by less and less. Heavy damping would
-        # make the promise as small anywhere.
-        creeps = (reducible <= self.negligible_promise) & (damping <= LIGHT_DAMPING)
-        # Undamped steps that shrink steadily, as under a robust loss, do reach the tolerance.
-        creeps &= (damping > 0) | (reducible * system.residual_norm >= 0.97 * promise)
-        is_noise = (reducible <= 2 * rounding(x, system)) & (damping <= 1)
-        is_met = (
-            (reducible <= jnp.maximum(self.tolerance, rounding(x, system) / 8))
-            & system.is_solved
-            & (damping <= 1)
-        )
-        return is_met | (is_slow & is_accurate & (creeps | is_noise))
-
-    def needs_one_last_step(
-        self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array
-    ) -> Array:
-        rate = jnp.maximum(system.reducible * system.residual_norm / promise, LEAST_CREDIBLE_RATE)
-        limit = jnp.minimum(self.tolerance / rate, 10 * jnp.finfo(x.dtype).eps ** 0.5)
-        return (system.reducible <= limit) & (rate < 0.5) & system.is_solved

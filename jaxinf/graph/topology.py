@@ -70,6 +70,25 @@ class Topology:
         return to_device(([[indices for _, indices in slots] for slots in self.slots], self.fixed))
 
     @functools.cached_property
+    def roles(self) -> tuple[jax.Array, jax.Array]:
+        """For each coordinate: whether its variable has a factor to itself; whether it may be a landmark.
+
+        No factor joins a landmark to another of its kind.
+        """
+        has_prior = {name: np.zeros(kind.length, bool) for name, kind in self.kinds.items()}
+        is_landmark = {name: np.ones(kind.length, bool) for name, kind in self.kinds.items()}
+        for slots in self.slots:
+            kinds = [kind for kind, _ in slots]
+            for kind, indices in slots:
+                has_prior[kind][indices] |= len(slots) == 1
+                is_landmark[kind][indices] &= kinds.count(kind) == 1
+
+        def by_coordinate(role: dict[str, np.ndarray]) -> np.ndarray:
+            return np.concatenate([role[name].repeat(kind.tangent_size) for name, kind in self.kinds.items()])
+
+        return to_device((by_coordinate(has_prior), by_coordinate(is_landmark)))
+
+    @functools.cached_property
     def loose_parts(self) -> list[dict[str, np.ndarray]]:
         """The connected parts that no fixed variable or factor on one variable holds, largest first."""
         from scipy.sparse import coo_array, csgraph  # type: ignore[import-untyped]

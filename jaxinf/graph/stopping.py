@@ -1,0 +1,99 @@
+"""When to stop a graph's solve."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinf._core.records import record
+from jaxinf.graph.system import GraphSystem
+from jaxinf.linalg.qr import safe_length
+from jaxinf.nonlinear.problem import Vector
+from jaxinf.nonlinear.stopping import LEAST_CREDIBLE_RATE, Progress, Stopping, rounding
+from jaxinf.nonlinear.system import System
+
+# Times the tolerance: the part of the residual that may be left once steps no longer shrink.
+CREEP, CREEP_TO_INFINITY = 10, 1e5
+LIGHT_DAMPING = 1e-5
+DRIFT = 1e-2  # the relative growth in one step of a landmark that is on its way to infinity
+STIFF = 30  # times the median effect of rounding one coordinate
+SAMPLE_SIZE = 101
+MOST_LOST = 0.03  # of the residual, or 0.1% of the cost, may be the rounding error of stiff links
+
+
+@record
+class ByCost(Stopping):
+    """Stop by what the model promises. Among many variables some always lie near zero, or are free.
+
+    The attributes are those of `Topology.roles`.
+    """
+
+    has_prior: Array
+    is_landmark: Array
+
+    examines_endings: ClassVar[bool] = False
+
+    @property
+    def negligible_promise(self) -> Array:
+        return self._loosened(CREEP_TO_INFINITY)
+
+    def has_converged(
+        self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array | float
+    ) -> Array:
+        is_accurate, damping = (
+            (system.is_accurate, system.damping) if isinstance(system, GraphSystem) else (True, 0)
+        )
+        left, (noise, stiffness) = _attainable(x, system, gauss_newton), self._noise(x, system)
+        # Heavy damping makes the promise small anywhere. Variables that a stiff link joins feel any damping
+        # as heavy when they move together, and so they do the rounding of the factorisation.
+        heaviness = damping * stiffness**2
+        is_credible = (heaviness <= 1) & (
+            (stiffness <= 2) | (system.reducible <= jnp.maximum(self.tolerance + MOST_LOST, 2 * noise))
+        )
+        is_met = (left <= jnp.maximum(self.tolerance, noise / 8)) & system.is_solved
+
+        def shrinks_less_than(rate: float) -> Array:
+            # Nothing was promised before the start.
+            return (promise > 0) & (system.reducible * system.residual_norm >= rate * promise)
+
+        # Landmarks that drift towards infinity lower the cost for ever, by less and less.
+        recedes = (jnp.abs(x) >= progress.reach) & (gauss_newton * jnp.sign(x) > DRIFT * jnp.abs(x))
+        limit = jnp.where(jnp.any(recedes & self.is_landmark), self.negligible_promise, self._loosened(CREEP))
+        creeps = (left <= limit) & (heaviness <= LIGHT_DAMPING)
+        # Undamped steps that shrink steadily, as under a robust loss, do reach the tolerance.
+        creeps &= (damping > 0) | shrinks_less_than(0.97)
+        is_spent = shrinks_less_than(0.5) & is_accurate & (creeps | (left <= 2 * noise))
+        return (system.residual_norm == 0) | (is_credible & (is_met | is_spent))
+
+    def needs_one_last_step(
+        self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array
+    ) -> Array:
+        rate = jnp.maximum(system.reducible * system.residual_norm / promise, LEAST_CREDIBLE_RATE)
+        limit = jnp.minimum(self.tolerance / rate, 10 * jnp.finfo(x.dtype).eps ** 0.5)
+        return (system.reducible <= limit) & (rate < 0.5) & system.is_solved
+
+    def _loosened(self, factor: float) -> Array:
+        return jnp.maximum(self.tolerance, jnp.minimum(factor * self.tolerance, 1e-3))
+
+    def _noise(self, x: Vector, system: System) -> tuple[Array, Array]:
+        """`rounding` without the excess of stiff variables, and how many times stiff links would raise it.
+
+        The rounding error of one tight prior would pass for the noise of the whole graph.
+        """
+        effects = jnp.abs(x) * system.sensitivity()
+        # Sorting all of them would take longer than a step. The golden ratio falls in with no block size.
+        spread = (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * len(x)).astype(np.int32)
+        sample = effects if len(x) <= SAMPLE_SIZE else effects[spread]
+        ordinary = jnp.minimum(effects, -STIFF * jnp.sort(-sample)[jnp.sum(sample > 0) // 2])
+        plain, linked = (
+            1 + 3 * safe_length(own) for own in (ordinary, jnp.where(self.has_prior, ordinary, effects))
+        )
+        return jnp.minimum(jnp.finfo(x.dtype).eps * plain, rounding(x, system)), linked / plain
+
+
+def _attainable(x: Vector, system: System, step: Vector) -> Array:
+    """`system.reducible`, less what it owes to moves that are lost in the rounding of x."""
+    shares = jnp.abs(system.gradient(system.column_norms) * step * system.sensitivity())
+    is_lost = jnp.abs(step) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x)
+    return jnp.minimum(system.reducible, jnp.sqrt(jnp.sum(jnp.where(is_lost, 0, shares))))

@@ -1,0 +1,85 @@
+"""Graphs on which a solve is tempted to stop early. All the rings share one compiled program."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import jaxinf as ji
+from jaxinf.lie import SE2
+
+POSES = 40
+FIRST, SECOND = np.r_[0:POSES, 0:POSES:4], np.r_[1:POSES, 0, (np.arange(0, POSES, 4) + 7) % POSES]
+
+
+def relative(a, b):
+    offset = (b[:, :2] - a[:, :2]) @ [1, 1j] * np.exp(-1j * a[:, 2])
+    return np.column_stack([offset.real, offset.imag, np.angle(np.exp(1j * (b[:, 2] - a[:, 2])))])
+
+
+class Ring:
+    """A loop of poses with a prior on the first."""
+
+    def __init__(self, noise=0.05, anchor=10.0, link=20.0, seed=0):
+        rng, angles = np.random.default_rng(seed), np.linspace(0, 2 * np.pi, POSES, endpoint=False)
+        truth = np.column_stack([6 * np.cos(angles), 6 * np.sin(angles), angles + 1.5])
+        self.moves = relative(truth[FIRST], truth[SECOND]) + noise * rng.normal(size=(len(FIRST), 3))
+        self.start = np.vstack([truth[:1], truth[1:] + 0.3 * rng.normal(size=(POSES - 1, 3))])
+        self.roots, self.anchor = np.where(np.arange(len(FIRST)) == 10, link, 20.0)[:, None], anchor
+
+    def solve(self, start=None):
+        edges = ji.graph.between("x", FIRST, SECOND, SE2(self.moves), error="g2o", weights=self.roots**2)
+        prior = ji.graph.prior("x", 0, SE2(self.start[:1]), weights=self.anchor**2)
+        return ji.solve(ji.graph.Graph([edges, prior]), {"x": SE2(self.start) if start is None else start})
+
+    def distance_to_the_minimum(self, sol):
+        """To where MINPACK goes on to. The prior only picks the gauge."""
+
+        def residual(rest):
+            poses = np.vstack([self.start[:1], rest.reshape(-1, 3)])
+            return (relative(self.moves, relative(poses[FIRST], poses[SECOND])) * self.roots).ravel()
+
+        found = np.asarray(sol.x["x"].parameters, np.float64)[1:].ravel()
+        best = scipy.optimize.least_squares(residual, found, method="lm", xtol=1e-15, ftol=1e-15, gtol=1e-15)
+        return np.abs(best.x - found).max()
+
+
+def test_a_warm_start_follows_a_small_change_of_the_data(x64):
+    ring = Ring()
+    before = ring.solve().x["x"]
+    ring.moves[5, 0] += 1e-4
+    warm, cold = ring.solve(before), ring.solve()
+    assert np.abs(cold.x["x"].parameters - before.parameters).max() > 1e-5
+    assert_allclose(warm.x["x"].parameters, cold.x["x"].parameters, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slow_steps_under_large_residuals_go_on_to_the_minimum(x64, seed):
+    ring = Ring(noise=1.0, seed=seed)
+    sol = ring.solve()
+    assert sol.success and ring.distance_to_the_minimum(sol) < 1e-4
+
+
+def test_the_rounding_of_a_tight_prior_does_not_hide_the_other_errors(dtype):
+    ring = Ring(anchor=10 / float(np.finfo(dtype).eps))
+    sol = ring.solve()
+    assert sol.success and ring.distance_to_the_minimum(sol) < (1e-6 if dtype == np.float64 else 1e-3)
+
+
+def test_a_link_too_stiff_for_float32_is_no_success():
+    assert Ring(link=2e8).solve().status == ji.Status.STALLED
+
+
+def walk(steps, anchor, start):
+    links = ji.graph.between("x", np.r_[0:2999, 0:2999], np.r_[1:3000, 1:3000], steps.ravel())
+    graph = ji.graph.Graph([links, ji.graph.prior("x", 0, np.zeros(1), weights=anchor)])
+    return ji.solve(graph, {"x": start})
+
+
+def test_a_weak_prior_is_followed_and_a_solution_at_zero_is_a_success(x64):
+    steps = np.random.default_rng(0).normal(size=(2, 2999))
+    sol = walk(steps, 1e-6, np.ones(3000))
+    assert sol.success
+    assert_allclose(sol.x["x"], np.r_[0, steps.mean(axis=0).cumsum()], atol=1e-3)
+    sol = walk(0 * steps, 1.0, np.r_[0, steps[0]])
+    assert sol.success and np.abs(sol.x["x"]).max() < 1e-30
