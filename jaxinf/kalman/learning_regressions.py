@@ -1,0 +1,125 @@
+"""A linear-Gaussian model as three regressions, and their expected statistics.
+
+The statistics of the noise come from the score, and not from differences of smoothed moments: with G the
+gradient in Q, the noise has Σ E[e eᵀ] = n Q + 2 Q G Q (Koopman, 1993). That is exact for singular Q and for
+gaps in single coordinates, and keeps the digits of noise that is far smaller than the state.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinf._core.maths import einsum, matmul
+from jaxinf.kalman import inference
+from jaxinf.kalman.model import LinearGaussianSSM, up_to_last
+from jaxinf.learning.family import Problem
+from jaxinf.learning.gaussian_step import fitted_gaussian
+from jaxinf.learning.moments import Moments, moments_of
+from jaxinf.learning.names import named_leaves, part, with_leaves
+from jaxinf.learning.patterns import FIXED, Kind, Pattern
+from jaxinf.learning.regression import side_by_side
+from jaxinf.learning.sequences import Sequences
+
+COEFFICIENTS = "matrix", "mean", "bias", "input_matrix"
+
+
+def regressions(model: LinearGaussianSSM) -> dict[str, list[str]]:
+    """For each part with a constant covariance, the names of its constant coefficients, in their order."""
+    leaves = named_leaves(model)
+    parts = [name.removesuffix(".cov") for name in leaves if name.endswith(".cov")]
+    return {name: [f"{name}.{f}" for f in COEFFICIENTS if f"{name}.{f}" in leaves] for name in parts}
+
+
+def regression_of(model: Any, name: str) -> tuple[Array, Array]:
+    """The coefficients of one part, side by side, and its covariance."""
+    cov = part(model, f"{name}.cov")
+    blocks = [part(model, field).reshape(len(cov), -1) for field in regressions(model)[name]]
+    return jnp.concatenate([cov[:, :0], *blocks], 1), cov
+
+
+def with_regression(model: Any, name: str, coefficients: Array, cov: Array) -> Any:
+    """The model with new coefficients and a new covariance in one part."""
+    leaves = {f"{name}.cov": cov}
+    for field in regressions(model)[name]:
+        old = part(model, field)
+        width = old.size // len(cov)
+        leaves[field], coefficients = coefficients[:, :width].reshape(old.shape), coefficients[:, width:]
+    return with_leaves(model, leaves)
+
+
+def patterns_of(problem: Problem, name: str) -> tuple[Pattern, Pattern]:
+    """The patterns of one part's coefficients and covariance, as a batch of one."""
+    cov = problem.patterns[f"{name}.cov"]
+    rows, fields = len(cov.labels), regressions(problem.model)[name]
+    blocks = [Pattern(Kind.REAL, np.full((rows, 0), FIXED)), *(problem.patterns[field] for field in fields)]
+    return side_by_side(blocks, 1, rows), Pattern(cov.kind, cov.labels[None], cov.scales[None])
+
+
+def maximized(problem: Problem, model: Any, name: str, moments: Moments) -> Any:
+    """The model after the M-step of one part."""
+    prior = problem.priors.get(name, problem.priors.get(f"{name}.cov"))
+    moments, current, prior = jax.tree.map(lambda x: x[None], (moments, regression_of(model, name), prior))
+    coefficients, cov = fitted_gaussian(moments, current, patterns_of(problem, name), prior)
+    return with_regression(model, name, coefficients[0], cov[0])
+
+
+def steps_of(name: str, observations: Array) -> Array:
+    """The steps whose state is a regressor in one part. Padding, and steps that are all gap, tell nothing."""
+    observed = ~jnp.isnan(observations)
+    if name == "emission":
+        return observed.any(1)
+    within = up_to_last(observed)
+    return jnp.append(within[1:], False) if name == "transition" else within & (np.arange(len(within)) == 0)
+
+
+def regressors_of(model: Any, name: str, states: Array, inputs: Array | None) -> Array:
+    """The regressors of one part at each step."""
+    ones = jnp.ones_like(states[:, :1])
+    driving = inputs if inputs is None or name == "emission" else jnp.roll(inputs, -1, 0)
+    columns: dict[str, Any] = {"matrix": states, "mean": ones, "bias": ones, "input_matrix": driving}
+    return jnp.concatenate(
+        [ones[:, :0], *(columns[f.rpartition(".")[2]] for f in regressions(model)[name])], 1
+    )
+
+
+def expectations(
+    model: LinearGaussianSSM, data: Sequences, widened: Callable[..., Any] = lambda *same: same
+) -> tuple[Array, dict[str, Moments]]:
+    """The log-likelihood, and for each of the `regressions` the moments of its regressors and residuals.
+
+    Inference runs on `widened(model, observations, inputs)`, which may add sensors.
+    """
+
+    def log_likelihood(model: LinearGaussianSSM, *sequence: Any) -> Array:
+        model, observations, inputs = widened(model, *sequence)
+        return inference.log_likelihood(model, observations, inputs=inputs)
+
+    def total(model: LinearGaussianSSM) -> Array:
+        return data.total(lambda group: group.map(lambda *sequence: log_likelihood(model, *sequence)))
+
+    def of_regressors(observations: Array, inputs: Array | None) -> dict[str, Moments]:
+        wide, sensed, driving = widened(model, observations, inputs)
+        posterior, found = inference.smooth(wide, sensed, inputs=driving), {}
+        for name, fields in regressions(model).items():
+            used = steps_of(name, observations)
+            values = regressors_of(model, name, posterior.mean, inputs)
+            weight, mean, scatter = moments_of(values, used.astype(values.dtype))
+            if f"{name}.matrix" in fields:
+                spread = jnp.where(used[:, None, None], posterior.cov, 0).sum(0)
+                scatter += jnp.pad(spread, (0, len(scatter) - len(spread)))
+            found[name] = Moments(weight, mean, scatter)
+        return found
+
+    (value, score), moments = jax.value_and_grad(total)(model), {}
+    for name, (weight, mean, scatter) in data.total(lambda group: group.map(of_regressors)).items():
+        cov, (in_coefficients, in_cov) = part(model, f"{name}.cov"), regression_of(score, name)
+        products = matmul(cov, in_coefficients)
+        squares = weight * cov + 2 * einsum("ia,ab,bj->ij", cov, in_cov, cov)
+        # Only the regressors need centring. The residuals' sums are about zero, and count as scatter.
+        scatter = jnp.block([[scatter, products.T], [products, (squares + squares.T) / 2]])
+        moments[name] = Moments(weight, jnp.pad(mean, (0, len(cov))), scatter)
+    return value, moments
