@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from jaxinf.learning.names import within
 from jaxinf.learning.patterns import FIXED, ZERO, Kind, Pattern, Patterns
@@ -104,13 +102,16 @@ def _tied(pattern: Pattern, tie: Any, name: str) -> Pattern:
 
 def _merged(pattern: Pattern, groups: np.ndarray) -> Pattern:
     """The pattern in which learnt entries also share a value if they share a group."""
+    # Importing SciPy's sparse package adds a filter of warnings, which importing jaxinf must not.
+    from scipy.sparse import coo_array, csgraph
+
     if pattern.is_fixed:
         return pattern
     own, other = pattern.labels[pattern.learnt], np.unique(groups[pattern.learnt], return_inverse=True)[1]
     size = pattern.count + other.max() + 1
     links = coo_array((np.ones(len(own)), (own, pattern.count + other)), (size, size))
     labels = pattern.labels.copy()
-    labels[pattern.learnt] = connected_components(links, directed=False)[1][own]
+    labels[pattern.learnt] = csgraph.connected_components(links, directed=False)[1][own]
     return Pattern(pattern.kind, labels, pattern.scales)
 
 
