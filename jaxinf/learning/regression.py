@@ -18,7 +18,8 @@ from jaxinf.learning.moments import Moments
 from jaxinf.learning.patterns import FIXED, ZERO, Kind, Pattern
 from jaxinf.linalg.semidefinite import solve_semidefinite
 
-MOST_SCORING_STEPS = 24
+# The next M-step goes on from where these end.
+SCORING_STEPS = 12
 
 
 def side_by_side(patterns: list[Pattern], batch: int, rows: int) -> Pattern:
@@ -150,14 +151,17 @@ def _inverse(cov: Array) -> tuple[Array, Array]:
 def fitted_covariance(
     squares: Float[Array, "batch rows rows"], weight: Float[Array, " batch"], current: Array, pattern: Pattern
 ) -> Array:
-    """The covariances of this pattern that make residuals with these sums of squares most likely."""
+    """The covariances of this pattern that make residuals with these sums of squares most likely.
+
+    Where that has no closed form, the result is only better than `current`.
+    """
     if pattern.is_fixed:
         return current
     weight = weight[:, None, None]
     if _averages(pattern):
         return jnp.where(pattern.movable(current), pattern.ratio(squares, weight, current), current)
 
-    # Fisher scoring (T. W. Anderson, 1973), with the step halved until it gains.
+    # Fisher scoring (T. W. Anderson, 1973), with the step shortened until it gains.
     def cost(cov: Array) -> Array:
         precision, log_determinant = _inverse(cov)
         value = (weight[:, 0, 0] * log_determinant).sum() + (precision * squares).sum()
@@ -171,10 +175,14 @@ def fitted_covariance(
         trial = cov + length * _constrained_minimum(hessian, slope, pattern)
         value = cost(trial)
         gains = value <= lowest + 8 * jnp.finfo(cov.dtype).eps * (abs(lowest) + weight.sum())
-        return jnp.where(gains, trial, cov), jnp.where(gains, value, lowest), jnp.where(gains, 1, length / 4)
+        return (
+            jnp.where(gains, trial, cov),
+            jnp.where(gains, value, lowest),
+            jnp.where(gains, jnp.minimum(2 * length, 1), length / 4),
+        )
 
     start = current, cost(current), jnp.ones((), current.dtype)
-    return lax.fori_loop(0, MOST_SCORING_STEPS if pattern.count > 1 else 4, improve, start)[0]
+    return lax.fori_loop(0, SCORING_STEPS, improve, start)[0]
 
 
 @lru_cache(maxsize=256)

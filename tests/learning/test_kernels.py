@@ -58,6 +58,12 @@ def test_regression_is_generalised_least_squares(labels, origin, dtype, toleranc
 
     with jax.enable_x64(dtype == "f8"):
         change, squares = jax.jit(step)(np.concatenate([z, e], 2), NOISE.astype(dtype))
+        if not own.alone[
+            1, 1, 2
+        ]:  # A tied intercept cannot centre the regressors, and the next step refines.
+            rows = np.concatenate([z, e - z @ np.asarray(change).mT], 2)
+            more, squares = jax.jit(step)(rows, NOISE.astype(dtype))
+            change += more
     assert_allclose(z @ np.asarray(change, float).mT, z @ best.mT, atol=tolerance)
     assert_allclose(squares, (e - z @ best.mT).mT @ (e - z @ best.mT), atol=40 * tolerance)
 
@@ -82,7 +88,9 @@ def test_a_patterned_covariance_is_the_maximum(own, x64):
             return np.inf
         return weight @ np.linalg.slogdet(cov)[1] + np.trace(np.linalg.solve(cov, squares), 0, 1, 2).sum()
 
-    found = np.asarray(jax.jit(fitted_covariance, static_argnums=3)(squares, weight, start, own))
+    found = start
+    for _ in range(30):
+        found = np.asarray(jax.jit(fitted_covariance, static_argnums=3)(squares, weight, found, own))
     values = np.zeros(own.count)
     values[own.labels[own.learnt]] = found[own.learnt] / own.scales[own.learnt]
     assert_allclose(found, own.imposed(found), rtol=1e-12)
