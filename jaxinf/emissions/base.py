@@ -66,6 +66,16 @@ class Emission(abc.ABC):
     def sample(self, key: Array, states: Array) -> Array:
         """One observation for each of `states`."""
 
+    def moments(self) -> tuple[Float[Array, "state size"], Float[Array, "state size size"]] | None:
+        """The mean and the covariance of an observation in each state. None for symbols, or if unknown."""
+        return None
+
+
+def independent_moments(means: Array, variances: Array) -> tuple[Array, Array]:
+    """The `moments` of independent coordinates, from arrays of shape (state,) or (state, coordinate)."""
+    means, variances = (jnp.reshape(array, (len(array), -1)) for array in (means, variances))
+    return means, jnp.where(np.eye(means.shape[1], dtype=bool)[None], variances[:, None], 0)
+
 
 def independent_coordinates(parameter: Array, name: str, states: int) -> int:
     """The number of coordinates of a parameter that has shape (state,) or (state, coordinate)."""

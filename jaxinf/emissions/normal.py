@@ -11,7 +11,13 @@ from jaxtyping import Float
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
-from jaxinf.emissions.base import Emission, Evidence, independent_coordinates, over_coordinates
+from jaxinf.emissions.base import (
+    Emission,
+    Evidence,
+    independent_coordinates,
+    independent_moments,
+    over_coordinates,
+)
 
 
 @record
@@ -57,6 +63,9 @@ class Normal(Emission):
     def sample(self, key: Array, states: Array) -> Array:
         means = self.means[states]
         return means + jnp.sqrt(self.variances)[states] * jax.random.normal(key, means.shape, means.dtype)
+
+    def moments(self) -> tuple[Array, Array]:
+        return independent_moments(self.means, self.variances)
 
 
 def _standardized(values: Array, means: Array, variances: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxinf.emissions.base import (
     Emission,
     Evidence,
     independent_coordinates,
+    independent_moments,
     is_whole_or_missing,
     over_coordinates,
 )
@@ -64,6 +65,9 @@ class Poisson(Emission):
         small = jax.random.poisson(key, jnp.where(is_large, 0, rates))
         large = _sample_large(jax.random.fold_in(key, 1), rates, is_large, small.dtype)
         return jnp.where(is_large, large, small)
+
+    def moments(self) -> tuple[Array, Array]:
+        return independent_moments(self.rates, self.rates)
 
 
 def _sample_large(key: Array, rates: Array, wanted: Array, dtype: np.dtype) -> Array:
