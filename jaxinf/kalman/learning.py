@@ -12,9 +12,10 @@ from jaxinf._core.status import Check
 from jaxinf.kalman import inference
 from jaxinf.kalman.learning_regressions import expectations, maximized, regression_of, regressions
 from jaxinf.kalman.learning_start import initialized
+from jaxinf.kalman.learning_variational import variational
 from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized, is_varying
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
-from jaxinf.learning.family import Family, Problem, Step
+from jaxinf.learning.family import Family, Problem, Step, Variational
 from jaxinf.learning.names import named_leaves, part
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
@@ -72,6 +73,9 @@ class LinearGaussianFamily(Family):
         for name, found in moments.items():
             fitted = maximized(problem, fitted, name, found)
         return Step(log_likelihood + problem.log_prior(model), fitted)
+
+    def variational(self, problem: Problem) -> Variational:
+        return variational(problem)
 
     def initialized(self, problem: Problem, key: Array) -> LinearGaussianSSM:
         return initialized(problem, key)
