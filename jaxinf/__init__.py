@@ -10,7 +10,7 @@ from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, StandardDeviation, TimeVarying
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
-from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
+from jaxinf.kalman import Diffuse, GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import EM, Fit, Sequences, VariationalBayes, priors
 from jaxinf.linear import lstsq
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
@@ -63,6 +63,7 @@ __all__ = [
     "Covariance",
     "CurveFit",
     "Dense",
+    "Diffuse",
     "Dogleg",
     "Fit",
     "GaussNewton",

@@ -4,9 +4,11 @@ from jaxinf.kalman.inference import GaussianFiltered, GaussianSmoothed, filter, 
 from jaxinf.kalman.learning import FAMILY
 from jaxinf.kalman.model import LinearGaussianSSM
 from jaxinf.kalman.simulate import sample
+from jaxinf.kalman.start import Diffuse
 
 __all__ = [
     "FAMILY",
+    "Diffuse",
     "GaussianFiltered",
     "GaussianSmoothed",
     "LinearGaussianSSM",

@@ -14,6 +14,7 @@ from jaxinf._core.status import Check, Result, refuse_invalid
 from jaxinf.kalman.derivatives import infer
 from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized, up_to_last
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
+from jaxinf.kalman.start import resolved
 from jaxinf.kalman.tasks import Outcome, Task
 
 
@@ -68,8 +69,8 @@ def _call(task: Task, model: LinearGaussianSSM, observations: Any, inputs: Any, 
     outcome = _infer(task, *arguments)
 
     def checks() -> list[Check]:
-        problem = _problem(*arguments)
-        return factorized(problem.model)[1] + data_checks(problem.observations, problem.inputs)
+        model, observations, inputs = _arguments(*arguments)
+        return factorized(model)[1] + data_checks(observations, inputs)
 
     refuse_invalid(outcome, outcome.status, checks)
     return outcome
@@ -81,9 +82,17 @@ def _infer(task: Task, model: LinearGaussianSSM, observations: Array, inputs: An
 
 
 def _problem(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Problem:
+    model, observations, inputs = _arguments(model, observations, inputs, mask)
+    initial, flat = resolved(model, inputs)
+    if flat.any():
+        raise NotImplementedError("the diffuse start")
+    return Problem(LinearGaussianSSM(initial, model.transition, model.emission), observations, inputs)
+
+
+def _arguments(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> tuple[Any, ...]:
     model, inputs = with_all_axes(model, len(observations), inputs)
     observations = observations_by_coordinate(blank_masked(observations, mask), model)
     if inputs is not None:
         # A ragged batch may pad its inputs with NaN as well.
         inputs = jnp.where(up_to_last(~jnp.isnan(observations))[:, None] | ~jnp.isnan(inputs), inputs, 0)
-    return Problem(model, observations, inputs)
+    return model, observations, inputs

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxinf._core.loop import at
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
-from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
+from jaxinf.gaussian import LinearGaussian, TimeVarying
+from jaxinf.kalman.start import resolved, start_checks
 from jaxinf.linalg.factor import factorize, factorize_each
 from jaxinf.linalg.matrix import apply, padded
 
@@ -34,7 +35,7 @@ class LinearGaussianSSM:
     2.000
     """
 
-    initial: Gaussian
+    initial: Any  # a `Gaussian`, `Diffuse` or `Stationary`
     transition: LinearGaussian
     emission: LinearGaussian
 
@@ -117,20 +118,28 @@ def mean_given(conditional: LinearGaussian, state: Array, inputs: Array | None) 
     return mean
 
 
-def factorized(model: LinearGaussianSSM) -> tuple[LinearGaussianSSM, list[Check]]:
-    """The model with a `Factor` in place of each covariance, and the checks on all of its values."""
+def factorized(
+    model: LinearGaussianSSM, inputs: Array | None = None
+) -> tuple[LinearGaussianSSM, list[Check]]:
+    """The model with a `Factor` in place of each covariance, and the checks on all of its values.
+
+    Its start is the Gaussian of `resolved`.
+    """
+    checks, start = start_checks(model), "initial.rest" if hasattr(model.initial, "rest") else "initial"
+    model = LinearGaussianSSM(resolved(model, inputs)[0], model.transition, model.emission)
     constant = {name: part.cov for name, part in vars(model).items() if not is_varying(part.cov)}
     factors = dict(zip(constant, factorize_each(list(constant.values())), strict=True))
-    parts, checks = {}, []
+    parts = {}
     statuses = Status.INVALID_INITIAL, Status.INVALID_TRANSITION, Status.INVALID_EMISSION
     for (name, part), status in zip(vars(model).items(), statuses, strict=True):
+        label = start if name == "initial" else name
         for field, parameter in vars(part).items():
             if field != "cov":
-                message = f"{name}.{field} has a NaN or infinite entry"
+                message = f"{label}.{field} has a NaN or infinite entry"
                 checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
         factor, valid = factors[name] if name in factors else lax.map(factorize, part.cov.values)
         message = "is not a covariance: expected finite, symmetric, and no negative variance in any direction"
-        checks.append(Check(valid, status, f"{name}.cov {message}"))
+        checks.append(Check(valid, status, f"{label}.cov {message}"))
         parts[name] = dataclasses.replace(part, cov=factor if name in factors else TimeVarying(factor))
     return LinearGaussianSSM(**parts), checks
 

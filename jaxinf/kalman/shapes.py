@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from jaxinf._core.arguments import as_float, expect_shape, float_dtype
+from jaxinf._core.starts import Stationary
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
+from jaxinf.kalman.start import Diffuse, flat_coordinates
 
 
 def as_arrays(model: LinearGaussianSSM, **data: Any) -> tuple[LinearGaussianSSM, dict[str, Any]]:
@@ -20,31 +22,30 @@ def as_arrays(model: LinearGaussianSSM, **data: Any) -> tuple[LinearGaussianSSM,
             return TimeVarying(as_float(parameter.values, name, dtype))
         return None if parameter is None and optional else as_float(parameter, name, dtype)
 
-    parts: dict[str, Any] = {}
-    for name, kind in ("initial", Gaussian), ("transition", LinearGaussian), ("emission", LinearGaussian):
-        part = getattr(model, name)
-        if not isinstance(part, kind):
-            raise ValueError(f"{name} is a {type(part).__name__}: expected a jaxinf.{kind.__name__}")
+    def converted(part: Any, name: str, *kinds: type) -> Any:
+        kind = next((kind for kind in kinds if isinstance(part, kind)), None)
+        if kind is None:
+            expected = " or ".join(f"jaxinf.{kind.__name__}" for kind in kinds)
+            given = f"the class {part.__name__}" if isinstance(part, type) else f"a {type(part).__name__}"
+            raise ValueError(f"{name} is {given}: expected a {expected}")
+        if kind is Diffuse:
+            if part.rest is None:
+                return part
+            return dataclasses.replace(part, rest=converted(part.rest, f"{name}.rest", Gaussian, Stationary))
         fields = vars(part).items()
-        parts[name] = kind(*(convert(p, f"{name}.{f}", f in ("bias", "input_matrix")) for f, p in fields))
+        return kind(*(convert(p, f"{name}.{f}", f in ("bias", "input_matrix")) for f, p in fields))
+
+    initial = converted(model.initial, "initial", Gaussian, Diffuse, Stationary)
+    parts = [converted(getattr(model, name), name, LinearGaussian) for name in ("transition", "emission")]
     arrays = {name: convert(value, name, name == "inputs") for name, value in data.items()}
-    return LinearGaussianSSM(**parts), arrays
+    return LinearGaussianSSM(initial, *parts), arrays
 
 
 def with_all_axes(model: LinearGaussianSSM, steps: int, inputs: Any) -> tuple[LinearGaussianSSM, Any]:
     """The model and the inputs in their full shapes, or a `ValueError` that names what does not fit."""
-    if any(map(is_varying, vars(model.initial).values())):
-        raise ValueError("initial holds a TimeVarying, but it describes the first step alone")
-    if (model.initial.mean.ndim > 1 and model.initial.mean.size > 1) or model.initial.mean.size == 0:
-        raise ValueError(
-            f"initial.mean has shape {model.initial.mean.shape}: expected (state,). Use jax.vmap for a batch"
-        )
-    n = model.initial.mean.size
+    n = _state_size(model)
     state = f"the state has {n} dimensions"
-    initial = Gaussian(
-        model.initial.mean.reshape(n), _reshaped(model.initial.cov, "initial.cov", (n, n), state)
-    )
-
+    initial = _initial(model.initial, "initial", n, state)
     inputs = _inputs(model, steps, inputs)
     k = 0 if inputs is None else inputs.shape[1]
     m = _emission_size(model.emission, n)
@@ -62,6 +63,37 @@ def observations_by_coordinate(observations: Any, model: LinearGaussianSSM) -> A
     because = f"the emission has {m} dimensions" + " (use jax.vmap for a batch)" * (observations.ndim > 2)
     expect_shape(observations, "observations", (len(observations), m), because)
     return observations
+
+
+def _state_size(model: LinearGaussianSSM) -> int:
+    if not isinstance(model.initial, Gaussian):
+        matrix = model.transition.matrix
+        shape = matrix.values.shape[1:] if is_varying(matrix) else matrix.shape
+        if 0 in shape:
+            raise ValueError(f"transition.matrix has shape {shape}: expected at least one row")
+        return shape[-1] if shape else 1
+    mean = model.initial.mean
+    if is_varying(mean):
+        return 1  # and `_initial` refuses it
+    if (mean.ndim > 1 and mean.size > 1) or mean.size == 0:
+        raise ValueError(f"initial.mean has shape {mean.shape}: expected (state,). Use jax.vmap for a batch")
+    return mean.size
+
+
+def _initial(initial: Any, name: str, n: int, because: str) -> Any:
+    if isinstance(initial, Diffuse):
+        if not flat_coordinates(initial, n).all() and initial.rest is None:
+            raise ValueError(
+                "initial.rest is missing: coordinates that are not diffuse need a Gaussian or Stationary()"
+            )
+        return dataclasses.replace(initial, rest=_initial(initial.rest, "initial.rest", n, because))
+    if not isinstance(initial, Gaussian):
+        return initial
+    if any(map(is_varying, vars(initial).values())):
+        raise ValueError(f"{name} holds a TimeVarying, but it describes the first step alone")
+    mean = initial.mean.reshape(-1) if initial.mean.size == 1 else initial.mean
+    expect_shape(mean, f"{name}.mean", (n,), because)
+    return Gaussian(mean, _reshaped(initial.cov, f"{name}.cov", (n, n), because))
 
 
 def _inputs(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:

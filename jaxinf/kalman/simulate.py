@@ -22,6 +22,7 @@ from jaxinf.kalman.model import (
     mean_given,
 )
 from jaxinf.kalman.shapes import as_arrays, with_all_axes
+from jaxinf.kalman.start import resolved
 from jaxinf.linalg.factor import Factor
 
 
@@ -40,7 +41,13 @@ def _checks(model: LinearGaussianSSM, inputs: Array | None) -> list[Check]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(key: Array, model: LinearGaussianSSM, steps: int, inputs: Array | None) -> Sample:
-    arguments = with_all_axes(model, steps, inputs)
+    model, inputs = with_all_axes(model, steps, inputs)
+    initial, flat = resolved(model, inputs)
+    if flat.any():
+        raise ValueError(
+            "initial is Diffuse, which is no distribution to draw from: replace it by a Gaussian"
+        )
+    arguments = LinearGaussianSSM(initial, model.transition, model.emission), inputs
     status = first_failure(_checks(*lax.stop_gradient(arguments)))
     valid = status == Status.SUCCESS.value
     model, inputs = select(valid, arguments, jax.tree.map(jnp.zeros_like, arguments))
