@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxinf as ji
-from jaxinf.cli import cache, main
+from jaxinf.cli import cache, main, optimize
 from tests.io.samples import BAL, assert_identical, host_cost, saved
 
 TRIANGLE = """\
@@ -59,7 +59,7 @@ def failure(capsys, *arguments, code=1):
     return err
 
 
-def test_a_file_is_solved_in_float64_and_a_second_run_compiles_nothing(tmp_path, capsys):
+def test_a_file_is_solved_in_float64_and_a_second_run_compiles_nothing(tmp_path, capsys, monkeypatch):
     saved(tmp_path, TRIANGLE, "in.g2o")
     settings = dict(jax.config.values)
     main(["optimize", "in.g2o", "-o", "out.g2o.gz"])
@@ -81,6 +81,14 @@ def test_a_file_is_solved_in_float64_and_a_second_run_compiles_nothing(tmp_path,
     assert_identical(ji.io.read_g2o("again.g2o"), (graph, values))
     assert dict(jax.config.values) == settings
 
+    monkeypatch.setattr(optimize, "ROUND", 2)
+    saved(tmp_path, TRIANGLE.replace("30 0 0 0", "30 3 1 1.5").replace("20 0 0 0", "20 -2 3 -2"), "in.g2o")
+    capsys.readouterr()
+    main(["optimize", "in.g2o", "--no-initialize"])
+    out, err = capsys.readouterr()
+    assert "iteration 2: cost" in err and int(summary(out)["iterations"]) > 2
+    assert float(summary(out)["final cost"]) == pytest.approx(optimum, rel=1e-9)
+
 
 def test_options_reach_the_solver_and_the_loss_stays_out_of_the_file(tmp_path, solver):
     saved(tmp_path, INDEFINITE + "VERTEX_SE2 77 0 0 0", "in")
@@ -100,6 +108,14 @@ def test_trusted_odometry_has_no_loss(tmp_path, solver):
     odometry, closures = (solver.graph.factors[name] for name in ("odometry", "edges"))
     assert ([own.tolist() for own in odometry.indices], odometry.loss) == ([[0, 2], [1, 0]], None)
     assert (closures.size, type(closures.loss)) == (1, ji.Huber)
+
+
+def test_the_summary_stays_out_of_a_solution_on_standard_output(tmp_path, solver, capfd, monkeypatch):
+    saved(tmp_path, TRIANGLE, "in")
+    with open("out", "w") as output, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", output)
+        main(["optimize", "in", "-o", "out", "--quiet"])
+    assert summary(capfd.readouterr().err)["status"] == "converged"
 
 
 def test_bal_is_told_by_its_content(tmp_path, solver, capsys):

@@ -18,6 +18,7 @@ from jaxinf.cli import cache
 from jaxinf.graph import Factor, Graph
 from jaxinf.graph.topology import topology_of
 from jaxinf.io.text import read_fields
+from jaxinf.nonlinear.solve import DEFAULT_MAX_ITERATIONS
 
 LOSSES: dict[str, Callable[[float], ji.losses.Loss]] = {
     "huber": ji.Huber,
@@ -26,6 +27,7 @@ LOSSES: dict[str, Callable[[float], ji.losses.Loss]] = {
     "geman-mcclure": ji.GemanMcClure,
     "tukey": ji.Tukey,
 }
+ROUND = 50  # iterations between reports; each round has to find its damping again
 INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
 
@@ -80,8 +82,10 @@ def _optimize(options: argparse.Namespace) -> None:
         if not options.quiet:
             print(f"[{time.perf_counter() - began:5.1f} s] {stage}", file=sys.stderr, flush=True)
 
+    report = sys.stdout
     if options.output is not None:
         _expect_writable(options.output)
+        report = sys.stderr if _is_standard_output(options.output) else report
     announce(f"reading {options.input}")
     is_bal = (options.format or _format_of(options.input)) == "bal"
     plain, values = _read(options, is_bal)
@@ -97,7 +101,7 @@ def _optimize(options: argparse.Namespace) -> None:
         summary["initialized"] = f"{float(graph.cost(values)):.10g}"
 
     announce("solving (the first run on a problem compiles)")
-    solution = ji.solve(graph, values, max_iterations=options.max_iterations, allow_disconnected=True)
+    solution = _solve(graph, values, options, announce)
     status = _accepted(solution, options.allow_unconverged)
     summary |= {"final cost": f"{float(solution.cost):.10g}", "iterations": f"{int(solution.iterations)}"}
     summary["status"] = status
@@ -106,7 +110,21 @@ def _optimize(options: argparse.Namespace) -> None:
         announce(f"writing {options.output}")
         (ji.io.write_bal if is_bal else ji.io.write_g2o)(options.output, plain, solution.x)
     summary["time"] = f"{time.perf_counter() - began:.1f} s"
-    print(*(f"{name:<12} {value}" for name, value in summary.items()), sep="\n")
+    print(*(f"{name:<12} {value}" for name, value in summary.items()), sep="\n", file=report)
+
+
+def _solve(
+    graph: Graph, values: dict[str, Any], options: argparse.Namespace, announce: Callable[[str], None]
+) -> ji.Solution:
+    """Solve in rounds, and report between them. JAX would not cache a program that calls back to the host."""
+    limit, spent = options.max_iterations or DEFAULT_MAX_ITERATIONS, 0
+    size = limit if options.graduated else ROUND  # Graduation would begin again in each round.
+    while True:
+        solution = ji.solve(graph, values, max_iterations=min(size, limit - spent), allow_disconnected=True)
+        values, spent = solution.x, spent + int(solution.iterations)
+        if int(solution.status) != ji.Status.MAX_ITERATIONS or spent >= limit or options.graduated:
+            return dataclasses.replace(solution, iterations=jax.device_put(spent))
+        announce(f"iteration {spent}: cost {float(solution.cost):.10g}")
 
 
 def _expect_writable(path: str) -> None:
@@ -116,8 +134,16 @@ def _expect_writable(path: str) -> None:
         raise ValueError(f"the output {path!r} is a folder: expected the name of a file")
     if not os.path.exists(path) and not os.path.isdir(folder):
         raise ValueError(f"cannot write {path}: there is no folder {folder}")
-    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+    # A regular file is replaced by a new one in its folder.
+    needed = [path] * os.path.exists(path) + [folder] * (os.path.isfile(path) or not os.path.exists(path))
+    if not all(os.access(place, os.W_OK) for place in needed):
         raise ValueError(f"cannot write {path}: permission denied")
+
+
+def _is_standard_output(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
+    return False
 
 
 def _format_of(path: str) -> str:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.arguments import float_dtype
 from jaxinf._core.maths import divide_or_zero, nan_unless, sqrt_or_zero
 from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.graph.elimination import Elimination, Factored
@@ -30,7 +31,8 @@ def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, 
     """Blocks of (JᵀΩJ)⁻¹ at `values`, in the tangent spaces of the variables.
 
     Robust losses enter through their weights. A fixed variable has zero variance. A coordinate that the
-    factors do not determine, to the precision of the dtype, has infinite variance.
+    factors do not determine, to the precision of the dtype, has infinite variance. A plain call works in
+    float64 whatever the dtype of its result.
 
     Args:
         graph: The factors.
@@ -49,7 +51,23 @@ def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, 
     solver = solver_for(SparseCholesky() if variables is None else None, topology)
     assert isinstance(solver, GraphSolver)
     chosen = None if variables is None else _coordinates(topology, variables)
-    return run(_covariance, graph, topology, stacks, (solver.elimination, chosen))
+
+    def at(stacks: dict[str, Any]) -> Any:
+        return run(_covariance, graph, topology, stacks, (solver.elimination, chosen))
+
+    dtype = float_dtype(stacks, [(factor.data, factor.args) for factor in graph.factors.values()])
+    if dtype == np.float64 or jax.default_backend() == "tpu" or _is_traced(graph, stacks, jnp.zeros(())):
+        return at(stacks)
+    # JᵀΩJ has the square of J's condition number, which a loop of forty poses takes beyond float32.
+    with jax.enable_x64(True):
+        wide = at(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stacks))
+    if _is_traced(wide):  # A residual closes over a tracer, whose transformation goes on in float32.
+        return at(stacks)
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf, dtype)), wide)
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def _coordinates(topology: Topology, variables: Any) -> np.ndarray:

@@ -84,7 +84,9 @@ class ByCost(Stopping):
         effects = jnp.abs(x) * system.sensitivity()
         # Sorting all of them would take longer than a step. The golden ratio falls in with no block size.
         spread = (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * len(x)).astype(np.int32)
-        sample = effects if len(x) <= SAMPLE_SIZE else effects[spread]
+        chosen = slice(None) if len(x) <= SAMPLE_SIZE else spread
+        unheld = jnp.where(self.has_prior[chosen], 0, effects[chosen])
+        sample = jnp.where(jnp.any(unheld > 0), unheld, effects[chosen])
         ordinary = jnp.minimum(effects, -STIFF * jnp.sort(-sample)[jnp.sum(sample > 0) // 2])
         plain, linked = (
             1 + 3 * safe_length(own) for own in (ordinary, jnp.where(self.has_prior, ordinary, effects))

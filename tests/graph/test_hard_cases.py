@@ -1,4 +1,4 @@
-"""Graphs on which a solve is tempted to stop early. All the rings share one compiled program."""
+"""Graphs that rounding or slow steps make hard. All the rings share one compiled program."""
 
 import numpy as np
 import pytest
@@ -66,8 +66,24 @@ def test_the_rounding_of_a_tight_prior_does_not_hide_the_other_errors(dtype):
     assert sol.success and ring.distance_to_the_minimum(sol) < (1e-6 if dtype == np.float64 else 1e-3)
 
 
+def test_tight_priors_on_most_variables_do_not_hide_the_rest():
+    links = ji.graph.between("x", [0, 1, 2, 3], [1, 2, 3, 4], np.ones(4))
+    priors = ji.graph.prior("x", [0, 1, 2], [1.0, 2, 3], weights=ji.StandardDeviation(1e-9))
+    sol = ji.solve(ji.graph.Graph([links, priors]), {"x": [1.0, 2, 3, 7, 9]})
+    assert sol.success
+    assert_allclose(sol.x["x"], [1, 2, 3, 4, 5], rtol=1e-5)
+
+
 def test_a_link_too_stiff_for_float32_is_no_success():
     assert Ring(link=2e8).solve().status == ji.Status.STALLED
+
+
+def test_the_variances_of_a_long_walk_in_float32():
+    links = ji.graph.between("x", np.r_[0:2999], np.r_[1:3000], np.ones(2999, np.float32))
+    graph = ji.graph.Graph([links], fixed={"x": [0]})
+    variances = ji.graph.covariance(graph, {"x": np.zeros(3000, np.float32)})["x"]
+    assert variances.dtype == np.float32
+    assert_allclose(variances.ravel(), np.arange(3000), rtol=1e-6)
 
 
 def walk(steps, anchor, start):
