@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxinf._core.arguments import as_float, expect_broadcast
+from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.maths import matmul, select, sqrt_or_zero
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
@@ -169,12 +170,23 @@ def _root(information: Array) -> tuple[Array, Array, Array]:
     usual = lower.mT, jnp.zeros_like(lower), is_definite
 
     def mixed() -> tuple[Array, Array, Array]:
-        root, slack, is_valid = _for_each(_pivoted_root, information)
+        root, slack, is_valid = _pivoted_roots(information)
         return *select(is_definite[..., None, None], usual[:2], (root, slack)), is_definite | is_valid
 
     return rarely(~jnp.all(is_definite), mixed, usual)
 
 
+def _pivoted_roots(information: Array) -> tuple[Array, Array, Array]:
+    *stack, size, _ = information.shape
+    if size >= 8 or not information.size:
+        return _for_each(_pivoted_root, information)  # type: ignore[no-any-return]
+    # This branch seldom runs, and as one kernel it compiles in a quarter of the time.
+    each = tuned(jax.vmap(_pivoted_root), one_kernel(lambda matrices: lax.map(_pivoted_root, matrices)))
+    root, slack, is_valid = each(information.reshape(-1, size, size))
+    return root.reshape(information.shape), slack.reshape(information.shape), is_valid.reshape(stack)
+
+
+@jax.jit
 def _pivoted_root(information: Array) -> tuple[Array, Array, Array]:
     is_finite = jnp.all(jnp.isfinite(information))
     matrix = jnp.where(is_finite, information, 0)

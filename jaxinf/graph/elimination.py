@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.records import record, static
 from jaxinf.graph import schur
 from jaxinf.graph.formulation import take
@@ -79,6 +80,22 @@ class Elimination:
             return ravel(self._unpadded(solve_reduced(side)))
         kept, landmarks = self.sightings.solve(factored.landmarks, side, parts[self.landmarks], solve_reduced)
         return ravel(self._unpadded(kept) | {self.landmarks: landmarks})
+
+    def landmark_step(
+        self, jacobian: Jacobian, residuals: list[Array], norms: Vector, damping: Array
+    ) -> Vector:
+        """The damped Gauss-Newton step of each landmark, while all else stays. A norm of zero holds it still."""
+        assert self.landmarks is not None
+        scales = by_kind(norms, self.kinds)
+        units = divide_or_zero(1, scales[self.landmarks])
+        blocks = jacobian.totals(lambda _, block: contract(block, block), 2)[self.landmarks]
+        gradient = jacobian.totals(lambda stack, block: times(block.mT, residuals[stack]), 1)[self.landmarks]
+        identity = jnp.eye(units.shape[1], dtype=units.dtype)[None]
+        inverse = inverse_root(blocks * units[:, None] * units[:, :, None] + damping * identity)
+        step = -times(inverse.mT, times(inverse, gradient * units)) * units
+        return ravel(
+            jax.tree.map(jnp.zeros_like, scales) | {self.landmarks: jnp.where(jnp.isfinite(step), step, 0)}
+        )
 
     def inverse_diagonal(self, factored: Factored) -> dict[str, Array]:
         """The diagonal blocks of the inverse, for an exact factor without landmarks."""

@@ -4,6 +4,7 @@ With H = [[U, Wᵀ], [W, V]] and V = L Lᵀ block diagonal, the rest is U − Y�
 block of W: a landmark with one viewer, such as a camera.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record, static
 from jaxinf.graph.formulation import take
 from jaxinf.linalg.blocks import contract, inverse_root, times
 
 PAIRS_AT_A_TIME = 4096  # their blocks stay in cache
-LARGEST_GROUP = 32
+LARGEST_GROUP = 4  # with more pairs in one expression, a CPU runs out of registers
 MOST_PAIRS = 10**8
 
 
@@ -34,8 +36,8 @@ class Sightings:
 
     viewers: Array
     landmarks: Array
-    pairs: Array  # (rounds, 2, groups, pairs in a group), padded with the number of sightings
-    targets: Array  # (rounds, groups): the block of the fill that each group adds to
+    pairs: Array  # (rounds, groups, 2, pairs in a group), padded with the number of sightings
+    targets: Array  # (rounds, groups): the block of the fill that each group adds to, or a spare one
     seers: Array  # the viewers that see anything; their diagonal blocks come last in the fill
     fill_count: int = static()
 
@@ -47,17 +49,10 @@ class Sightings:
     def complement(self, eliminated: Eliminated, diagonal: Array) -> tuple[Array, Array]:
         """The diagonal blocks of U − YᵀY, given those of U; and the off-diagonal blocks of −YᵀY."""
         y, size = eliminated.coupling, diagonal.shape[-1]
+        fill = jnp.zeros((self.fill_count + len(self.seers) + 1, size, size), y.dtype)
         rows = jnp.concatenate([y, jnp.zeros_like(y[:1])])
-
-        def subtract(fill: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            pairs, targets = chunk
-            first, second = (take(rows, side).reshape(len(targets), -1, size) for side in pairs)
-            return fill.at[targets].add(-einsum("gki,gkj->gij", first, second), mode="drop"), None
-
-        fill = jnp.zeros((self.fill_count + len(self.seers), size, size), y.dtype)
-        if len(fill):
-            fill, _ = lax.scan(subtract, fill, (self.pairs, self.targets))
-        own = fill[self.fill_count :]
+        fill = tuned(_subtract_by_round, one_kernel(_subtract_by_group))(fill, rows, self.pairs, self.targets)
+        own = fill[self.fill_count : -1]
         return diagonal.at[self.seers].add(own), fill[: self.fill_count]
 
     def solve(
@@ -72,6 +67,33 @@ class Sightings:
         kept = solve_reduced(reduced)
         rest = whitened.at[self.landmarks].add(-times(y, take(kept, self.viewers)), mode="promise_in_bounds")
         return kept, times(inverse.mT, rest)
+
+
+def _subtract_by_round(fill: Array, rows: Array, pairs: Array, targets: Array) -> Array:
+    """Subtract each pair's product from its block of the fill, as stacks of matrix products."""
+
+    def subtract(fill: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        pairs, targets = chunk
+        first, second = (
+            take(rows, pairs[:, side]).reshape(len(targets), -1, rows.shape[-1]) for side in (0, 1)
+        )
+        return fill.at[targets].add(-einsum("gki,gkj->gij", first, second), mode="promise_in_bounds"), None
+
+    return lax.scan(subtract, fill, (pairs, targets))[0]
+
+
+def _subtract_by_group(fill: Array, rows: Array, pairs: Array, targets: Array) -> Array:
+    """The same for a CPU, which reads each block where it lies."""
+    pairs, targets = pairs.reshape(-1, *pairs.shape[2:]), targets.reshape(-1)
+
+    def subtract(fill: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        (firsts, seconds), target = group
+        blocks = ([lax.dynamic_slice_in_dim(rows, i, 1) for i in side] for side in (firsts, seconds))
+        change = functools.reduce(jnp.add, map(contract, *blocks))
+        before = lax.dynamic_slice_in_dim(fill, target, 1)
+        return lax.dynamic_update_slice_in_dim(fill, before - change, target, 0), None
+
+    return lax.scan(subtract, fill, (pairs, targets))[0]
 
 
 def pair_count(landmarks: np.ndarray) -> int:
@@ -112,14 +134,14 @@ def analyze(viewers: np.ndarray, landmarks: np.ndarray, with_fill: bool) -> tupl
     per_round = min(PAIRS_AT_A_TIME // width, int(groups.sum()))
     rounds = -(-int(groups.sum()) // per_round)
     places = np.arange(len(order)) + np.repeat((np.cumsum(groups) - groups) * width - starts, sizes)
-    pairs = np.full((2, rounds * per_round * width), len(viewers), np.int32)
+    pairs = np.full((2, rounds * per_round * width), len(viewers), np.uint32)
     pairs[:, places] = first[order], second[order]
-    targets = np.full(rounds * per_round, len(blocks), np.int32)
+    targets = np.full(rounds * per_round, len(blocks), np.uint32)
     targets[: groups.sum()] = np.repeat(np.arange(len(blocks)), groups)
 
     fill, seers = blocks[blocks < span**2], (blocks[blocks >= span**2] % span).astype(np.int32)
     tables = (
-        pairs.reshape(2, rounds, per_round, width).swapaxes(0, 1),
+        pairs.reshape(2, rounds, per_round, width).transpose(1, 2, 0, 3),
         targets.reshape(rounds, per_round),
         seers,
     )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
 from jaxinf.graph.elimination import Elimination, Factored
 from jaxinf.graph.jacobian import Blocks, Jacobian, column_norms, linearize
@@ -27,6 +28,9 @@ from jaxinf.nonlinear.terms import Term
 from jaxinf.nonlinear.trust_region import Settings, State
 
 FIRST_DAMPING_WITH_LANDMARKS = 1e-4  # a point seen from nearby places is all but free along its ray
+LEAST_DAMPING_WITH_LANDMARKS = 1e-10  # far below float32's jitter, which only the preconditioner has
+DAMPING_FALL = 10  # the most in one step
+DAMPING_FALL_WITH_LANDMARKS = 4
 NEAR = 0.2  # a factor is kept after a step that removed at most this part of the residual,
 FEW_ITERATIONS = 2  # and needed at most this many iterations
 MOST_ITERATIONS_WITH_A_FACTOR = 200
@@ -78,6 +82,21 @@ class GraphSolver(IterativeSolver):
         moved = state.system.moved(problem, state.trial, norm, column_norms(problem, jacobian), gradient)
         return dataclasses.replace(moved, blocks=blocks)
 
+    def corrects(self, rule: Any) -> bool:
+        return self.elimination.landmarks is not None and isinstance(rule, LevenbergMarquardt)
+
+    def correction(self, problem: Problem, state: State) -> Vector:
+        """A step for the landmarks alone. The model misses how a long move of one combines with its viewers'."""
+        assert isinstance(state.system, GraphSystem)
+        damping = state.damping + state.system.memory.jitter
+
+        def step() -> Vector:
+            residuals, blocks = _linearize(problem, state.trial)
+            jacobian = Jacobian.of(problem, blocks)
+            return self.elimination.landmark_step(jacobian, residuals, state.system.norms, damping)
+
+        return rarely(state.damping > 0, step, jnp.zeros_like(state.x))
+
     def inverse(self, point: Array, norms: Vector, memory: Memory) -> Operator:
         units = jnp.where(memory.norms > 0, divide_or_zero(norms, memory.norms), 1)
         return scaled(lambda v: _solve(self.elimination, memory.factored, v), units)
@@ -115,6 +134,10 @@ class GraphSystem(OperatorSystem):
     def is_deficient(self) -> Array:
         return jnp.bool_(False)  # a variable without effect simply stays where it is
 
+    @property
+    def forgets_scales(self) -> bool:
+        return self._has_landmarks  # or one that recedes would fill the region with a move of no effect
+
     def curvature(self) -> Operator:
         if self.context.settings.rule.is_second_order:
             return super().curvature()
@@ -122,8 +145,13 @@ class GraphSystem(OperatorSystem):
 
     def along(self, step: Vector) -> tuple[Array, Array]:
         slope, curvature = super().along(step)
-        if self.context.settings.rule.is_second_order:
+        rule = self.context.settings.rule
+        if rule.is_second_order:
             return slope, curvature
+        if isinstance(rule, LevenbergMarquardt):
+            # Its steps are multiples of the solution, along which the solve has found the curvature.
+            multiple = divide_or_zero(slope, jnp.sum(self.cosines * self.solution))
+            return slope, multiple**2 * (self.reducible**2 - self.damping * jnp.sum(self.solution**2))
         moving = jnp.where(self.norms > 0, divide_or_zero(step, self.norm), 0)
         # XLA would fuse a sum of squares with the products before it, into something five times slower.
         change = ravel(self.jacobian.push(moving))
@@ -134,9 +162,13 @@ class GraphSystem(OperatorSystem):
         assert isinstance(before, GraphSystem)
         if not isinstance(rule, LevenbergMarquardt):
             return dataclasses.replace(self, damping=jnp.zeros_like(self.damping))
+        fall, least = DAMPING_FALL, self.memory.jitter
+        if self._has_landmarks:
+            scale, fall = before.norms, DAMPING_FALL_WITH_LANDMARKS
+            least = jnp.minimum(least, LEAST_DAMPING_WITH_LANDMARKS)
         excess = safe_length(scale * before.gauss_newton_step()) / radius - 1
-        damping = jnp.maximum(before.damping + before._stiffness * excess, before.damping / 10)
-        return dataclasses.replace(self, damping=jnp.where(damping > self.memory.jitter, damping, 0))
+        damping = jnp.maximum(before.damping + before._stiffness * excess, before.damping / fall)
+        return dataclasses.replace(self, damping=jnp.where(damping > least, damping, 0))
 
     def restricted(self, free: Array | None, shift: Vector | None = None) -> Self:
         assert free is None and shift is None
@@ -171,7 +203,13 @@ class GraphSystem(OperatorSystem):
 
         solved = dataclasses.replace(self, solution=end.x, is_convex=~end.ended(Ending.CURVES_DOWN))
         is_exact = solver.elimination.plan is not None
-        is_good = is_exact & (solved.reducible <= NEAR) & (end.iterations <= FEW_ITERATIONS)
+        # With landmarks, a new factor costs only as much as a few iterations.
+        is_good = (
+            is_exact
+            & (not self._has_landmarks)
+            & (solved.reducible <= NEAR)
+            & (end.iterations <= FEW_ITERATIONS)
+        )
         is_accurate = end.ended(Ending.SOLVED) | end.ended(Ending.FLAT)
         return dataclasses.replace(solved, memory=memory._replace(is_good=is_good), is_accurate=is_accurate)
 
@@ -185,6 +223,11 @@ class GraphSystem(OperatorSystem):
         return Step(
             shortened(gauss_newton, self.extent(gauss_newton, scale), radius / self.norm), self.damping
         )
+
+    @property
+    def _has_landmarks(self) -> bool:
+        solver = self.context.solver
+        return isinstance(solver, GraphSolver) and solver.elimination.landmarks is not None
 
     @property
     def _stiffness(self) -> Array:

@@ -2,9 +2,15 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
+
+from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.loop import at, put
+
+LARGEST_IN_A_KERNEL = 15
 
 
 def contract(a: Float[Array, "*stack inner rows"], b: Float[Array, "*stack inner columns"]) -> Array:
@@ -26,23 +32,25 @@ def inverse_root(matrices: Float[Array, "*stack n n"]) -> Array:
 def cholesky_and_inverse(matrices: Float[Array, "*stack n n"]) -> tuple[Array, Array, Array]:
     """L, L⁻¹, and whether every pivot was positive. One that is not leaves a row of zeros, and no NaN."""
     size, stack = matrices.shape[-1], matrices.shape[:-2]
-    # With the stack last, each operation runs along it in vector instructions.
-    work = jnp.moveaxis(matrices.reshape(-1, size, size), 0, -1)
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=work.dtype)[:, :, None], work.shape)
-    index = jnp.arange(size)[:, None, None]
+    rows = _reduce_each(matrices.reshape(-1, size, size)).reshape(*stack, size, 2 * size)
+    upper, inverse = jnp.split(rows, 2, axis=-1)
+    return jnp.triu(upper).mT, inverse, jnp.all(jnp.diagonal(inverse, axis1=-2, axis2=-1) > 0, axis=-1)
 
-    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Row operations on (A, I), which end in (Lᵀ, L⁻¹)."""
-        rows, is_positive = state
-        row = lax.dynamic_index_in_dim(rows, k, 0)
-        pivot = lax.dynamic_index_in_dim(row, k, 1)
-        row = row * jnp.where(pivot > 0, lax.rsqrt(jnp.where(pivot > 0, pivot, 1)), 0)
-        below = jnp.where(index > k, row[:, :size].swapaxes(0, 1), 0)
-        return jnp.where(index == k, row, rows - below * row), is_positive & (pivot[0, 0] > 0)
 
-    start = jnp.concatenate([work, identity], axis=1), jnp.ones(work.shape[-1], bool)
-    rows, is_positive = lax.fori_loop(0, size, eliminate, start)
-    upper, inverse = (
-        part.reshape(matrices.shape) for part in jnp.split(jnp.moveaxis(rows, -1, 0), 2, axis=-1)
-    )
-    return jnp.triu(upper).mT, inverse, is_positive.reshape(stack)
+@jax.jit
+def _reduce_each(matrices: Array) -> Array:
+    if not len(matrices) or matrices.shape[-1] > LARGEST_IN_A_KERNEL:
+        return jax.vmap(_reduce)(matrices)
+    return tuned(jax.vmap(_reduce), one_kernel(functools.partial(lax.map, _reduce)))(matrices)
+
+
+def _reduce(matrix: Array) -> Array:
+    """[Lᵀ L⁻¹], by row operations on [A I]."""
+    given = jnp.concatenate([matrix, jnp.eye(len(matrix), dtype=matrix.dtype)], axis=1)
+
+    def eliminate(k: Array, done: Array) -> Array:
+        row = at(given, k) - (lax.dynamic_slice_in_dim(done, k, 1, 1) * done).sum(0)
+        pivot = at(row, k)
+        return put(done, k, row * jnp.where(pivot > 0, lax.rsqrt(jnp.where(pivot > 0, pivot, 1)), 0))
+
+    return lax.fori_loop(0, len(matrix), eliminate, jnp.zeros_like(given))

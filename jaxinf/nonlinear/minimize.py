@@ -60,7 +60,7 @@ def minimize(problem: Problem, x0: Vector, settings: Settings) -> Minimum:
         # Jitted so that it is traced once for both platforms.
         whole = jax.jit(lambda *given: _finish(_Plain(), _run(_Plain(), *given), given[0], given[2]))
         return tuned(whole, whole)(problem, x0, settings)
-    schedule = _Packed(initial_state(problem, x0, DenseSystem.blank(problem.centered(x0)[1]), settings.rule))
+    schedule = _Packed(initial_state(problem, x0, DenseSystem.blank(problem.centered(x0)[1]), settings))
     run = tuned(partial(_run, schedule), partial(_run, schedule.fused()))(problem, x0, settings)
     # Inside the loop over members, the few small operations of the verdict would add a third to the time.
     return _finish(schedule, run, problem, settings)
@@ -76,6 +76,9 @@ class _Plain:
         return packed
 
     def iterate(self, packed: Any, problem: Problem, settings: Settings) -> Any:
+        if settings.solver.corrects(settings.rule):
+            correction = settings.solver.correction(*around_the_trial(problem, packed))
+            packed = dataclasses.replace(packed, trial=packed.trial + correction, correction=correction)
         there, state = around_the_trial(problem, packed)
         return advance(
             packed, settings.solver.model(there, state, settings), there.chart, problem.box, settings
@@ -131,7 +134,7 @@ def _run(schedule: _Plain, problem: Problem, x0: Vector, settings: Settings) -> 
     blank = settings.solver.blank(*template.centered(x0), settings)
 
     def begin(x: Vector) -> Any:
-        return schedule.pack(initial_state(problem, x, blank, settings.rule))
+        return schedule.pack(initial_state(problem, x, blank, settings))
 
     def descend(problem: Problem, x: Vector, settings: Settings, spent: Array, history: Any) -> Run:
         """One run of the loop, after `spent` iterations of earlier ones."""

@@ -73,6 +73,11 @@ class System(abc.ABC):
         return True
 
     @property
+    def forgets_scales(self) -> bool:
+        """Whether steps are measured by the present column norms, and not by the largest so far."""
+        return False
+
+    @property
     def may_hide_a_saddle(self) -> Array:
         """Whether a symmetry, which costs the Jacobian rank, may have led to a saddle point."""
         return self.is_deficient
@@ -128,6 +133,14 @@ class LinearSolver(abc.ABC):
     def prepared(self, problem: Problem, x0: Any, args: tuple[Any, ...]) -> "LinearSolver":
         """The solver for one problem. Raises `ValueError` if it does not suit it."""
         return self
+
+    def corrects(self, rule: Any) -> bool:
+        """Whether `correction` is to be added to this rule's steps."""
+        return False
+
+    def correction(self, problem: Problem, state: "State") -> Vector:
+        """A further move from the trial point, which is cheap to find and likely to lower the cost."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def blank(self, problem: Problem, x: Vector, settings: "Settings") -> System:

@@ -49,7 +49,7 @@ class State:
     promise: Array  # the part of the residual that the model can remove
     trial: Vector
     damping: Array  # of the step to the trial point
-    correction: Vector | None  # the part of that step which geodesic acceleration added
+    correction: Vector | None  # the part of that step which geodesic acceleration or the solver added
     is_open: Array | None  # with bounds: the parameters on whose bounds nothing could be computed
     scale: Vector  # the largest norm that each column of the Jacobian has had since the last start
     radius: Array  # of the region, in the units of the residual
@@ -80,7 +80,7 @@ class Outcome(NamedTuple):
     best_fraction: Array  # of the step, at which a parabola through the costs is lowest
 
 
-def initial_state(problem: Problem, point: Array, blank: System, rule: StepRule) -> State:
+def initial_state(problem: Problem, point: Array, blank: System, settings: Settings) -> State:
     """The state before the start is evaluated. `blank` is a model of the right shape."""
     x0 = problem.centered(point)[1]
     return State(
@@ -90,7 +90,9 @@ def initial_state(problem: Problem, point: Array, blank: System, rule: StepRule)
         promise=jnp.zeros((), x0.dtype),
         trial=x0,
         damping=jnp.zeros((), x0.dtype),
-        correction=jnp.zeros_like(x0) if rule.geodesic else None,
+        correction=jnp.zeros_like(x0)
+        if settings.rule.geodesic or settings.solver.corrects(settings.rule)
+        else None,
         is_open=None if problem.box is None else jnp.zeros(x0.shape, bool),
         scale=jnp.zeros_like(x0),
         radius=jnp.zeros((), x0.dtype),
@@ -121,7 +123,7 @@ def advance(
     there = (state.trial, None, at_trial) if chart is None else (chart.center, chart.anchor, at_trial)
     x, anchor, system = select(accepted, there, (state.x, state.anchor, state.system))
 
-    scale = jnp.maximum(jnp.where(is_start, 0, state.scale), system.column_norms)
+    scale = jnp.maximum(jnp.where(is_start | system.forgets_scales, 0, state.scale), system.column_norms)
     step_size = safe_length(jnp.where(is_start, scale * x, state.scale * velocity))
     first_radius = rule.first_radius(step_size, system.residual_norm)
     radius = _resized(state.radius, step_size, outcome)
@@ -203,7 +205,7 @@ def _has_jacobian(system: System) -> Array:
 def _judge(x: Vector, step: Vector, velocity: Vector, here: System, there: System) -> Outcome:
     """Compare the change of the cost with the model's prediction, both as fractions of |r|².
 
-    The model predicts for `velocity`, which is the step without its geodesic correction.
+    The model predicts for `velocity`, which is the step without its correction.
     """
     slope, curvature = here.along(velocity)
     predicted = -slope - curvature / 2

@@ -24,6 +24,8 @@ TOO_FULL = (
 )
 # A dense factor is chosen if it takes at most this many times the operations of a sparse one.
 DENSE_ADVANTAGE = 2
+# At these orders LAPACK starts threads, which go on spinning beside XLA's for longer than they worked.
+SLOW_IN_LAPACK = range(128, 1000)
 
 
 def analyze(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> Plan:
@@ -47,7 +49,8 @@ def analyze(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> Pla
 
     order = count * size
     panels = None
-    if order**3 / 3 > DENSE_ADVANTAGE * operations or order**2 > MAX_ENTRIES:
+    avoids_lapack = order in SLOW_IN_LAPACK and jax.default_backend() == "cpu"
+    if avoids_lapack or order**3 / 3 > DENSE_ADVANTAGE * operations or order**2 > MAX_ENTRIES:
         span = max(1, WIDTH // size)
         owners, levels = group_columns(parents, heights, span)
         slots = owners * span + ranks(owners) - starts_of(owners, len(levels))[owners]
