@@ -171,7 +171,8 @@ def _root(information: Array) -> tuple[Array, Array, Array]:
 
     def mixed() -> tuple[Array, Array, Array]:
         root, slack, is_valid = _pivoted_roots(information)
-        return *select(is_definite[..., None, None], usual[:2], (root, slack)), is_definite | is_valid
+        root, slack = select(is_definite[..., None, None], usual[:2], (root, slack))
+        return root, slack, is_definite | is_valid
 
     return rarely(~jnp.all(is_definite), mixed, usual)
 

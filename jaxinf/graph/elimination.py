@@ -84,7 +84,7 @@ class Elimination:
     def landmark_step(
         self, jacobian: Jacobian, residuals: list[Array], norms: Vector, damping: Array
     ) -> Vector:
-        """The damped Gauss-Newton step of each landmark, while all else stays. A norm of zero holds it still."""
+        """Each landmark's damped Gauss-Newton step while all else stays. A norm of zero holds it still."""
         assert self.landmarks is not None
         scales = by_kind(norms, self.kinds)
         units = divide_or_zero(1, scales[self.landmarks])

@@ -86,14 +86,14 @@ class GraphSolver(IterativeSolver):
         return self.elimination.landmarks is not None and isinstance(rule, LevenbergMarquardt)
 
     def correction(self, problem: Problem, state: State) -> Vector:
-        """A step for the landmarks alone. The model misses how a long move of one combines with its viewers'."""
+        """A step for the landmarks alone: the model misses how their moves combine with their viewers'."""
         assert isinstance(state.system, GraphSystem)
-        damping = state.damping + state.system.memory.jitter
+        norms, damping = state.system.norms, state.damping + state.system.memory.jitter
 
         def step() -> Vector:
             residuals, blocks = _linearize(problem, state.trial)
             jacobian = Jacobian.of(problem, blocks)
-            return self.elimination.landmark_step(jacobian, residuals, state.system.norms, damping)
+            return self.elimination.landmark_step(jacobian, residuals, norms, damping)
 
         return rarely(state.damping > 0, step, jnp.zeros_like(state.x))
 

@@ -163,3 +163,18 @@ def test_bad_weights_name_the_factor_and_disconnected_parts_can_be_allowed():
     assert sol.success
     assert_allclose(np.diff(sol.x["x"])[[0, 2]], 1, rtol=1e-4)
     assert sol.x["x"][4] == 7
+
+
+def test_landmarks_are_solved_again_after_a_damped_step(x64):
+    rng = np.random.default_rng(0)
+    viewers, seen = np.divmod(np.arange(24), 8)
+    readings = np.outer([1, 2, 3], rng.uniform(1, 2, 8)) + 0.1 * rng.normal(size=(3, 8))
+    factor = Factor(
+        lambda gain, level, reading: gain * level - reading,
+        [("gains", viewers), ("levels", seen)],
+        readings.reshape(-1, 1),
+    )
+    start = {"gains": np.array([[1], [1.5], [2]]), "levels": np.full((8, 1), 1.2)}
+    x = ji.solve(Graph([factor], fixed={"gains": [0]}), start, max_iterations=1).x
+    assert np.all(x["gains"][1:] > start["gains"][1:] + 0.2)
+    assert_allclose(x["levels"].T, np.linalg.lstsq(x["gains"], readings, rcond=None)[0], rtol=1e-3)
