@@ -9,7 +9,7 @@ from jaxinf._core.status import InferenceError, Status
 from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, StandardDeviation, TimeVarying
 from jaxinf.graph import solve
-from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
+from jaxinf.hmm import HMM, Banded, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import Diffuse, GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import EM, Fit, Sequences, VariationalBayes, priors
 from jaxinf.linear import lstsq
@@ -57,6 +57,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EM",
     "HMM",
+    "Banded",
     "Barron",
     "Cauchy",
     "ConjugateGradients",

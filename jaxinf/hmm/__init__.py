@@ -1,5 +1,7 @@
 """Hidden Markov models."""
 
+from jaxinf.hmm.banded import Banded
+from jaxinf.hmm.equilibrium import stationary
 from jaxinf.hmm.inference import decode, filter, log_likelihood, smooth
 from jaxinf.hmm.model import HMM
 from jaxinf.hmm.results import HMMFiltered, HMMPath, HMMSmoothed
@@ -7,6 +9,7 @@ from jaxinf.hmm.simulate import sample
 
 __all__ = [
     "HMM",
+    "Banded",
     "HMMFiltered",
     "HMMPath",
     "HMMSmoothed",
@@ -15,4 +18,5 @@ __all__ = [
     "log_likelihood",
     "sample",
     "smooth",
+    "stationary",
 ]

@@ -1,14 +1,14 @@
 """What the recursions see of a model and its data: no emission family, only likelihoods."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxinf._core.members import in_any_member
 from jaxinf.emissions import Evidence
-from jaxinf.hmm.model import HMM
+from jaxinf.hmm.model import HMM, initial_of
+from jaxinf.hmm.transitions import Transition, as_operator
 
 
 class Chain(NamedTuple):
@@ -18,10 +18,14 @@ class Chain(NamedTuple):
     """
 
     initial: Float[Array, " state"]
-    transition: Float[Array, "state state"]
+    transition: Any  # in any form that a model takes, or as an operator
     evidence: Evidence
     length: Int[Array, ""]
     valid: Bool[Array, ""]  # false makes every result NaN
+
+    @property
+    def operator(self) -> Transition:
+        return as_operator(self.transition)
 
     @property
     def times(self) -> Int[Array, " time"]:
@@ -30,23 +34,14 @@ class Chain(NamedTuple):
 
 def as_chain(model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Chain:
     """The chain of a model and a series."""
-    return Chain(model.initial, model.transition, model.emission.evidence(series), length_of(series), valid)
+    evidence = model.emission.evidence(series)
+    return Chain(initial_of(model), model.transition, evidence, length_of(series), valid)
 
 
 def length_of(series: Float[Array, "time coordinate"]) -> Int[Array, ""]:
     """The number of steps up to the last one at which anything is observed."""
     counts = jnp.arange(1, len(series) + 1, dtype=jnp.int32)
     return jnp.where(jnp.isnan(series), 0, counts[:, None]).max()
-
-
-def needs_range(transition: Float[Array, "state state"]) -> Bool[Array, ""]:
-    """Whether some transition, in any member of a batch, is too rare for plain scaled probabilities.
-
-    If every transition has probability at least p, then so has every predicted state. What underflows in a
-    step is then at most `tiny / p²` of what is kept, and the next step forgets it.
-    """
-    limits = jnp.finfo(transition.dtype)
-    return in_any_member((transition < float(limits.tiny) ** 0.5 / float(limits.eps)).any())
 
 
 def reported(log_likelihood: Array, valid: Array) -> Array:

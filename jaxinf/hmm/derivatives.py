@@ -49,7 +49,7 @@ def _differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Rou
 
 def _along(score: Score, tangent: Chain, finite: Array) -> Array:
     """The change of the log-likelihood along a tangent."""
-    terms = jax.tree.map(jnp.multiply, score, Score(tangent.initial, tangent.transition, tangent.evidence))
+    terms = jax.tree.map(jnp.multiply, score, Score(tangent.initial, tangent.operator, tangent.evidence))
     return jnp.where(finite, sum(term.sum() for term in jax.tree.leaves(terms)), 0)
 
 

@@ -1,7 +1,5 @@
 """Filtering, smoothing and the score of a chain. These are values only: `derivatives` adds the rules."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,37 +11,37 @@ from jaxinf._core.loop import at, put
 from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf.emissions import Evidence
 from jaxinf.emissions.probabilities import log_of
-from jaxinf.hmm.chain import Chain, length_of, needs_range, reported
+from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.hmm.messages import messages
-from jaxinf.hmm.model import HMM
-from jaxinf.hmm.numbers import Scaled, Wide
+from jaxinf.hmm.model import HMM, initial_of
 from jaxinf.hmm.schedule import in_blocks, largest
+from jaxinf.hmm.transitions import Transition, as_operator
 
 
 class Marginals(NamedTuple):
     """The posterior of a chain given all its evidence."""
 
     probs: Float[Array, "time state"]
-    transition_counts: Float[Array, "state state"]
-    pairwise: Float[Array, "time-1 state state"] | None
+    transition_counts: Float[Array, "state target"]
+    pairwise: Float[Array, "time-1 state target"] | None
 
 
 class Score(NamedTuple):
     """The gradient of the log-likelihood in the fields of a chain."""
 
     initial: Float[Array, " state"]
-    transition: Float[Array, "state state"]
+    transition: Transition
     evidence: Evidence
 
 
 def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Array:
     """The log-likelihood, a block of steps at a time, so that no table of likelihoods is held."""
-    length = length_of(series)
-    blocks = in_blocks(series, entries_per_step=model.initial.size, fill=jnp.nan)
+    length, initial, operator = length_of(series), initial_of(model), as_operator(model.transition)
+    blocks = in_blocks(series, entries_per_step=initial.size, fill=jnp.nan)
     offsets = jnp.arange(blocks.shape[1], dtype=jnp.int32)
 
     def run(kind: Any) -> Array:
-        transition, prior = kind.of(model.transition), log_of(model.initial)
+        transition, prior = operator.forward().map(kind.of), log_of(initial)
 
         def absorb(carry: tuple[Any, Array, tuple[Array, Array]], block: Array) -> tuple[Any, None]:
             before, done, sums = carry
@@ -54,39 +52,46 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
             return (joint[-1], done + len(block), compensated_add(*sums, term)), None
 
         zero = jnp.zeros((), series.dtype)
-        return lax.scan(absorb, (kind.of(model.initial), jnp.int32(0), (zero, zero)), blocks)[0][2][0]
+        return lax.scan(absorb, (kind.of(initial), jnp.int32(0), (zero, zero)), blocks)[0][2][0]
 
-    return reported(_in_fitting_numbers(run, model.transition), valid)
+    return reported(operator.in_fitting_numbers(run), valid)
+
+
+def forward_pass(kind: Any, chain: Chain) -> tuple[Array, Any, Any]:
+    """The log-likelihood, then the filtered probabilities and each step's weights in some kind of number."""
+    weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
+    joint = messages(chain.operator.forward().map(kind.of), weights, jnp.int32(0), first, weighted=True)
+    total = joint.sum(1)
+    value = reported(_log_likelihood(total, shift, chain.times < chain.length), chain.valid)
+    return value, joint / total, weights
 
 
 def filtered(chain: Chain) -> tuple[Array, Float[Array, "time state"]]:
     """The log-likelihood, and the distribution of each state given the evidence so far."""
 
     def run(kind: Any) -> tuple[Array, Array]:
-        weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
-        joint = messages(kind.of(chain.transition), weights, jnp.int32(0), first, weighted=True)
-        total = joint.sum(1)
-        value = reported(_log_likelihood(total, shift, chain.times < chain.length), chain.valid)
-        return value, nan_unless(jnp.isfinite(value), (joint / total).real())
+        value, probs, _ = forward_pass(kind, chain)
+        return value, nan_unless(jnp.isfinite(value), probs.real())
 
-    return _in_fitting_numbers(run, chain.transition)
+    return chain.operator.in_fitting_numbers(run)
 
 
 def smoothed(chain: Chain, pairwise: bool) -> tuple[Array, Marginals]:
     """The log-likelihood and the posterior."""
 
     def run(kind: Any) -> tuple[Array, Marginals]:
-        both, transition = _two_filters(kind, chain), kind.of(chain.transition)
-        counts = (both.leaving.outer_sum(both.arriving) * transition).real()
-        pairs = (
-            (both.leaving[:, :, None] * transition[None] * both.arriving[:, None]).real()
-            if pairwise
-            else None
-        )
+        both = _two_filters(kind, chain)
+
+        def expected(moves: Transition) -> Transition:
+            flows = moves.flows(both.leaving, both.arriving)
+            return moves.map(lambda probs, flow: (flow * kind.of(probs)).real(), flows)
+
+        counts = expected(chain.operator).total()
+        pairs = expected(chain.operator.for_each(len(chain.times) - 1)).table() if pairwise else None
         marginals = Marginals((both.joint * both.back / both.overlap).real(), counts, pairs)
         return both.log_likelihood, nan_unless(jnp.isfinite(both.log_likelihood), marginals)
 
-    return _in_fitting_numbers(run, chain.transition)
+    return chain.operator.in_fitting_numbers(run)
 
 
 def scored(chain: Chain) -> tuple[Array, Score]:
@@ -101,18 +106,18 @@ def scored(chain: Chain) -> tuple[Array, Score]:
         both = _two_filters(kind, chain, keep_ahead=factor is not None)
         back = both.back * both.counted
         first = kind.exp(chain.evidence.merged()[0] - both.shift[0]) * (both.back[0] * both.counted[0])
-        initial = _saturated(first, chain.initial)
-        transition = _saturated(both.leaving.outer_sum(both.arriving), chain.transition)
+        initial = _saturated(chain.initial, first)
+        transition = chain.operator.map(_saturated, chain.operator.flows(both.leaving, both.arriving))
         by_factor = None
         if factor is not None:
             unfactored = log - both.shift
             unfactored = kind.exp(put(unfactored, jnp.int32(0), unfactored[0] + log_of(chain.initial)))
-            by_factor = _saturated(both.ahead * unfactored * back, factor)
+            by_factor = _saturated(factor, both.ahead * unfactored * back)
         score = Score(initial, transition, Evidence((both.joint * back).real(), by_factor))
         finite = jnp.isfinite(both.log_likelihood)
         return both.log_likelihood, jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), score)
 
-    return _in_fitting_numbers(run, chain.transition)
+    return chain.operator.in_fitting_numbers(run)
 
 
 class _TwoFilters(NamedTuple):
@@ -132,8 +137,9 @@ class _TwoFilters(NamedTuple):
 def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilters:
     weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
     last, real = jnp.maximum(chain.length - 1, 0), chain.times < chain.length
-    forward = messages(kind.of(chain.transition), weights, jnp.int32(0), first, weighted=not keep_ahead)
-    back = messages(kind.of(chain.transition.T), weights, last, at(weights, last), reverse=True)
+    onward, backward = chain.operator.forward().map(kind.of), chain.operator.backward().map(kind.of)
+    forward = messages(onward, weights, jnp.int32(0), first, weighted=not keep_ahead)
+    back = messages(backward, weights, last, at(weights, last), reverse=True)
     ahead, joint = (forward, put(forward * weights, jnp.int32(0), first)) if keep_ahead else (None, forward)
     total, overlap = joint.sum(1), (joint * back).sum(1)
     counted = kind.of(real[:, None].astype(shift.dtype)) / overlap
@@ -148,10 +154,6 @@ def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilte
         leaving=(joint / total)[:-1],
         arriving=(weights * back * counted)[1:],
     )
-
-
-def _in_fitting_numbers(run: Callable[[Any], Any], transition: Array) -> Any:
-    return lax.cond(needs_range(transition), partial(run, Wide), partial(run, Scaled))
 
 
 def _weights(kind: Any, log: Array, prior: Array, times: Array) -> tuple[Any, Any, Float[Array, "time 1"]]:
@@ -169,7 +171,7 @@ def _log_likelihood(totals: Any, shift: Array, real: Array) -> Array:
     return jnp.where(real, (totals.log() + shift)[:, 0], 0).sum()
 
 
-def _saturated(mass: Any, parameter: Array) -> Array:
+def _saturated(parameter: Array, mass: Any) -> Array:
     """At a zero the true gradient can pass any float. A finite one still vanishes against a zero tangent."""
     largest_float = float(jnp.finfo(parameter.dtype).max)
     # NaN is an overflow times the zero of padding.

@@ -20,8 +20,9 @@ def messages(
 ) -> Any:
     """The message into each step, times that step's weight if `weighted`.
 
-    The chain starts at step `start`, whose weight is `first`; steps taken before it repeat its result. To go
-    on from an earlier block, give a negative `start`, and that block's last weighted message as `first`.
+    `transition` is a `Product`. The chain starts at step `start`, whose weight is `first`; steps taken before
+    it repeat its result. To go on from an earlier block, give minus the steps done as `start`, and that
+    block's last weighted message as `first`.
     """
     structure = jax.tree.structure(weights)
     parts = len(jax.tree.leaves(weights))
@@ -36,7 +37,7 @@ def messages(
     def step(constants: tuple[Any, Array], joint: Any, row: Array, t: Array) -> tuple[Any, Array]:
         transition, start = constants
         under_way = t < start if reverse else t > start
-        message = joint.push(transition) / joint.sum(0)
+        message = transition.at(t if reverse else t - start - 1).push(joint) / joint.sum(0)
         one = type(joint).of(jnp.ones(row.shape[-1], row.dtype))
         joint = select(under_way, message * unpacked(row), joint)
         return joint, packed(joint if weighted else select(under_way, message, one))

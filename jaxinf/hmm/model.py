@@ -18,9 +18,12 @@ from jaxinf._core.arguments import (
     float_dtype,
 )
 from jaxinf._core.records import record
+from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.emissions import Emission
 from jaxinf.emissions.probabilities import distribution_checks
+from jaxinf.hmm.equilibrium import equilibrium, expect_constant, uniqueness_check
+from jaxinf.hmm.transitions import as_operator, as_transition, expect_moves
 
 
 @record
@@ -28,8 +31,9 @@ class HMM:
     """A Markov chain on finitely many states, seen through an emission.
 
     Args:
-        initial: shape (states,), the distribution of the state at the first observation.
+        initial: shape (states,), the distribution of the state at the first observation; or `Stationary()`.
         transition: shape (states, states). `transition[i, j]` is the probability of moving from i to j.
+            It may also be a `Banded`, or a `TimeVarying` of either with one value between each two steps.
         emission: a family from `jaxinf.emissions`.
 
     Zeros are allowed everywhere, and are exact.
@@ -53,25 +57,44 @@ class HMM:
 
 def as_model(model: HMM, dtype: np.dtype) -> HMM:
     """The model with arrays of one dtype in every field. Raises `ValueError` for a wrong shape."""
-    initial = as_float(model.initial, "initial", dtype)
-    transition = as_float(model.transition, "transition", dtype)
-    if initial.ndim != 1 or initial.size == 0:
-        raise ValueError(f"initial has shape {initial.shape}: expected (states,), with at least one state")
-    states = len(initial)
-    expect_shape(transition, "transition", (states, states), f"initial has {states} states")
+    initial, states = model.initial, None
+    if isinstance(initial, Stationary):
+        expect_constant(as_operator(model.transition))
+    else:
+        initial = as_float(initial, "initial", dtype)
+        if initial.ndim != 1 or initial.size == 0:
+            raise ValueError(
+                f"initial has shape {initial.shape}: expected (states,), with at least one state"
+            )
+        states = len(initial)
+    transition = as_transition(model.transition, dtype, states)
     if not isinstance(model.emission, Emission):
         raise ValueError(f"emission is {model.emission!r}: expected an instance from jaxinf.emissions")
     emission = model.emission.as_arrays(dtype)
-    emission.coordinates(states)
+    emission.coordinates(as_operator(transition).states)
     return HMM(initial, transition, emission)
 
 
-def as_arguments(model: HMM, observations: Any, mask: Any) -> tuple[HMM, Array, Array | None]:
-    """The arguments of a verb as arrays of one dtype. Raises `ValueError` for a wrong shape."""
+def states_of(model: HMM) -> int:
+    """The number of states of a model from `as_model`."""
+    return as_operator(model.transition).states
+
+
+def initial_of(model: HMM) -> Float[Array, " state"]:
+    """The probabilities of the first state, for a valid model."""
+    if isinstance(model.initial, Stationary):
+        return equilibrium(as_operator(model.transition).dense())
+    return model.initial
+
+
+def as_arguments(model: HMM, observations: Any, mask: Any, ahead: int = 0) -> tuple[HMM, Array, Array | None]:
+    """The arguments of a verb that looks `ahead` of the series, in one dtype. Raises for a wrong shape."""
     dtype = float_dtype(model, observations)
     model, observations = as_model(model, dtype), as_float(observations, "observations", dtype)
     expect_series(observations)
-    size = model.emission.coordinates(len(model.initial))
+    because = f"observations has {len(observations)} steps" + f" and the forecast {ahead}" * (ahead > 0)
+    expect_moves(model.transition, len(observations) + ahead, because)
+    size = model.emission.coordinates(states_of(model))
     if observations.ndim > 1 or size > 1:
         because = f"the emission takes {size} value{'s' * (size > 1)} a step"
         expect_shape(observations, "observations", (len(observations), size), because)
@@ -85,9 +108,13 @@ def as_series(observations: Array, mask: Array | None) -> Float[Array, "time coo
 
 def checks(model: HMM, series: Array | None = None) -> Sequence[Check]:
     """The conditions on the values in the model and in the series."""
+    transition = as_operator(model.transition)
+    if isinstance(model.initial, Stationary):
+        chain = [*transition.checks(), uniqueness_check(transition)]
+    else:
+        chain = [*distribution_checks(model.initial, "initial", Status.INVALID_INITIAL), *transition.checks()]
     return [
-        *distribution_checks(model.initial, "initial", Status.INVALID_INITIAL),
-        *distribution_checks(model.transition, "transition", Status.INVALID_TRANSITION),
+        *chain,
         *model.emission.parameter_checks(),
         *([] if series is None else model.emission.observation_checks(series)),
     ]

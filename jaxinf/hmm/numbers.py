@@ -1,11 +1,13 @@
-"""Two kinds of non-negative number with one set of operations, so that each recursion is written once.
+"""Kinds of non-negative number with one set of operations, so that each recursion is written once.
 
 `Scaled` numbers are plain floats. `Wide` ones never underflow: each has an exponent of its own. They are
 used in place of logarithms because a power of two costs a shift where `exp` costs a polynomial, and because
-a state that is a million nats behind still has all its digits. Neither kind is ever differentiated.
+a state that is a million nats behind still has all its digits. They are never differentiated.
+`Best` numbers are logarithms whose sum is their maximum, which turns the same products into Viterbi's.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,17 +17,32 @@ from jax import Array, lax
 
 from jaxinf._core.maths import compensated_add, einsum
 from jaxinf._core.records import record
-from jaxinf.emissions.probabilities import is_zero
+from jaxinf.emissions.probabilities import is_zero, log_of
 from jaxinf.hmm.schedule import in_blocks, largest, summed
 
 
-class _Indexed:
+class Numbers:
+    """An array of some kind of number, which also has `*` and `sum(axis)`."""
+
     def __getitem__(self, index: Any) -> Self:
         return jax.tree.map(lambda leaf: leaf[index], self)
 
+    @classmethod
+    def zero(cls) -> Any:
+        """The record with the Python numbers that stand for zero."""
+        raise NotImplementedError
+
+    def rearranged(self, function: Callable[[Array, float], Array]) -> Self:
+        """The numbers moved along their last axes by `function(part, zero)`, which fills gaps with `zero`."""
+        return jax.tree.map(function, self, self.zero())
+
+    def push(self: Any, matrix: Any) -> Any:
+        """The product of this row vector and a matrix."""
+        return (self[:, None] * matrix).sum(0)[0]
+
 
 @record
-class Scaled(_Indexed):
+class Scaled(Numbers):
     """Plain floats, which the recursions keep near one."""
 
     value: Array
@@ -38,11 +55,18 @@ class Scaled(_Indexed):
     def exp(cls, log: Array) -> Self:
         return cls(jnp.exp(log))
 
+    @classmethod
+    def zero(cls) -> Any:
+        return cls(0)  # type: ignore[arg-type]
+
     def real(self) -> Array:
         return self.value
 
     def log(self) -> Array:
         return jnp.log(self.value)
+
+    def __add__(self, other: Self) -> "Scaled":
+        return Scaled(self.value + other.value)
 
     def __mul__(self, other: Self) -> "Scaled":
         return Scaled(self.value * other.value)
@@ -64,7 +88,7 @@ class Scaled(_Indexed):
 
 
 @record
-class Wide(_Indexed):
+class Wide(Numbers):
     """`mantissa * 2**exponent`. The exponent is a whole number held as a float, and -inf for zero."""
 
     mantissa: Array
@@ -82,6 +106,10 @@ class Wide(_Indexed):
         # The remainder is NaN for -inf, and noise for a logarithm too large to have a fractional part.
         return cls(jnp.exp(jnp.where(abs(remainder) < 2, remainder, 0)), exponent)
 
+    @classmethod
+    def zero(cls) -> Any:
+        return cls(1, -math.inf)  # type: ignore[arg-type]
+
     def real(self) -> Array:
         """The nearest float, which may be zero or infinite."""
         half = jnp.floor(0.5 * self.exponent)
@@ -90,38 +118,80 @@ class Wide(_Indexed):
     def log(self) -> Array:
         return jnp.log(self.mantissa) + self.exponent * math.log(2)
 
+    def tidied(self) -> "Wide":
+        """The same numbers, with mantissas in [1, 2)."""
+        mantissa, carried = _split(self.mantissa)
+        return Wide(mantissa, self.exponent + carried)
+
+    def __add__(self, other: Self) -> "Wide":
+        top = jnp.maximum(self.exponent, other.exponent)
+        return Wide(self._in_units_of(top) + other._in_units_of(top), top).tidied()
+
     def __mul__(self, other: Self) -> "Wide":
         return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
     def __truediv__(self, other: Self) -> "Wide":
         # Every step of a recursion divides once, so this is where mantissas return to [1, 2).
-        mantissa, carried = _split(self.mantissa * (1 / other.mantissa))
-        return Wide(mantissa, self.exponent - other.exponent + carried)
+        return Wide(self.mantissa * (1 / other.mantissa), self.exponent - other.exponent).tidied()
 
     def sum(self, axis: int) -> "Wide":
         """The sum along an axis, which is kept."""
-        top = largest(self.exponent, axis)
-        return Wide(summed(self.mantissa * _power_of_two(self.exponent - top), axis), top)
+        return self.sum_and_shares(axis)[0]
 
-    def push(self, matrix: Self) -> "Wide":
-        """The product of this row vector and a matrix."""
-        return (self[:, None] * matrix).sum(0)[0]
+    def sum_and_shares(self, axis: int) -> tuple["Wide", Array]:
+        """The sum, and the floats that add up to its mantissa."""
+        top = largest(self.exponent, axis)
+        shares = self._in_units_of(top)
+        return Wide(summed(shares, axis), top), shares
+
+    def _in_units_of(self, exponent: Array) -> Array:
+        return self.mantissa * _power_of_two(self.exponent - exponent)
 
     def outer_sum(self, other: Self) -> "Wide":
-        """The sum of the outer products of the rows of two tables. It saturates past the range of a float."""
-        shape, dtype = (self.mantissa.shape[1], other.mantissa.shape[1]), self.mantissa.dtype
-        headroom = 32  # bits, so that the sum of the terms cannot overflow
-        ceiling = jnp.finfo(dtype).maxexp - headroom
+        """The sum of the outer products of the rows of two tables."""
+        shape = self.mantissa.shape[1], other.mantissa.shape[1]
+        return sum_over_time(lambda left, right: left[:, :, None] * right[:, None, :], self, other, shape)
 
-        def add(sums: tuple[Array, Array], rows: tuple[Wide, Wide]) -> tuple[tuple[Array, Array], None]:
-            terms = rows[0][:, :, None] * rows[1][:, None, :]
-            exponent = terms.exponent - headroom
-            power = _power_of_two(jnp.where(exponent > ceiling, ceiling, exponent))
-            return compensated_add(*sums, summed(terms.mantissa * power, 0)[0]), None
 
-        blocks = in_blocks((self, other), entries_per_step=math.prod(shape), fill=0)
-        total = Wide.of(lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0])
-        return Wide(total.mantissa, total.exponent + headroom)
+@record
+class Best(Numbers):
+    """Logarithms, of which a sum keeps the largest."""
+
+    log: Array
+
+    @classmethod
+    def of(cls, value: Array) -> Self:
+        return cls(log_of(value))
+
+    @classmethod
+    def zero(cls) -> Any:
+        return cls(-math.inf)  # type: ignore[arg-type]
+
+    def __mul__(self, other: Self) -> "Best":
+        return Best(self.log + other.log)
+
+    def sum(self, axis: int) -> "Best":
+        """The largest along an axis, which is kept."""
+        return Best(largest(self.log, axis))
+
+
+def sum_over_time(
+    products: Callable[[Wide, Wide], Wide], left: Wide, right: Wide, shape: tuple[int, ...]
+) -> Wide:
+    """The sum of `products(left, right)`, which have `shape` at each step. It saturates past any float."""
+    dtype = left.mantissa.dtype
+    headroom = 32  # bits, so that the sum of the terms cannot overflow
+    ceiling = jnp.finfo(dtype).maxexp - headroom
+
+    def add(sums: tuple[Array, Array], rows: tuple[Wide, Wide]) -> tuple[tuple[Array, Array], None]:
+        terms = products(*rows)
+        exponent = terms.exponent - headroom
+        power = _power_of_two(jnp.where(exponent > ceiling, ceiling, exponent))
+        return compensated_add(*sums, summed(terms.mantissa * power, 0)[0]), None
+
+    blocks = in_blocks((left, right), entries_per_step=math.prod(shape), fill=0)
+    total = Wide.of(lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0])
+    return Wide(total.mantissa, total.exponent + headroom)
 
 
 def _layout(dtype: np.dtype) -> tuple[np.dtype, int, int]:

@@ -28,7 +28,8 @@ class HMMSmoothed(Result):
 
     Attributes:
         probs: `probs[t, k]` is the probability of state k at step t, given all the observations.
-        transition_counts: the expected number of moves from i to j, up to the last observed step.
+        transition_counts: the expected number of moves from i to j, up to the last observed step. For
+            a `Banded` transition it has the layout of `Banded.probs`, and so has each step of `pairwise`.
         pairwise: `pairwise[t, i, j]` is the probability of i at step t and j at step t + 1, and zero past
             the last observed step, so that it sums to `transition_counts`. None unless requested.
         log_likelihood: of the whole series; -inf if it is impossible, NaN if an argument is invalid.
@@ -36,8 +37,8 @@ class HMMSmoothed(Result):
     """
 
     probs: Float[Array, "time state"]
-    transition_counts: Float[Array, "state state"]
-    pairwise: Float[Array, "time-1 state state"] | None
+    transition_counts: Float[Array, "state target"]
+    pairwise: Float[Array, "time-1 state target"] | None
     log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
 

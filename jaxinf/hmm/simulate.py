@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.arguments import as_count, float_dtype
-from jaxinf._core.loop import at
 from jaxinf._core.sample import Sample
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.emissions.probabilities import thresholds
-from jaxinf.hmm.model import HMM, as_model, checks, vetted
+from jaxinf.hmm.model import HMM, as_model, checks, initial_of, vetted
 from jaxinf.hmm.schedule import over_time
+from jaxinf.hmm.transitions import Transition, as_operator, expect_moves
 
 
 def sample(key: Array, model: HMM, steps: int) -> Sample:
@@ -34,8 +34,9 @@ def sample(key: Array, model: HMM, steps: int) -> Sample:
     >>> states.tolist(), (counts > 0).tolist()
     ([0, 1, 0, 1], [False, True, False, True])
     """
-    model = as_model(model, float_dtype(model))
-    result = _sample(key, model, as_count(steps, "steps"))
+    model, steps = as_model(model, float_dtype(model)), as_count(steps, "steps")
+    expect_moves(model.transition, steps, f"steps is {steps}")
+    result = _sample(key, model, steps)
     refuse_invalid(result, result.status, lambda: [*checks(model), *_range_checks(result.observations)])
     return result
 
@@ -44,9 +45,9 @@ def sample(key: Array, model: HMM, steps: int) -> Sample:
 def _sample(key: Array, model: HMM, steps: int) -> Sample:
     status, model, _ = vetted(model)
     chain_key, emission_key = jax.random.split(key)
-    # The initial distribution is the row of one more state, where the walk starts.
-    table = thresholds(jnp.vstack([model.transition, model.initial[None]]))
-    states = over_time(_walk, len(model.initial))(table, jax.random.uniform(chain_key, (steps,), table.dtype))
+    initial, moves = thresholds(initial_of(model)), as_operator(model.transition).map(thresholds)
+    draws = jax.random.uniform(chain_key, (steps,), initial.dtype)
+    states = over_time(_walk, len(initial))(moves, (initial <= draws[0]).sum(dtype=jnp.int32), draws)
     observations = model.emission.sample(emission_key, states)
     status = jnp.where(status == int(Status.SUCCESS), first_failure(_range_checks(observations)), status)
     valid = status == int(Status.SUCCESS)
@@ -62,9 +63,10 @@ def _range_checks(observations: Array) -> list[Check]:
     return [Check(jnp.all(observations >= 0), Status.INVALID_EMISSION, message)]
 
 
-def _walk(table: Array, draws: Array) -> Array:
-    def step(state: Array, draw: Array) -> tuple[Array, Array]:
-        state = (at(table, state) <= draw).sum(dtype=jnp.int32)
-        return state, state
+def _walk(moves: Transition, first: Array, draws: Array) -> Array:
+    def step(carry: tuple[Array, Array], draw: Array) -> tuple[tuple[Array, Array], Array]:
+        t, state = carry
+        state = jnp.where(t == 0, state, moves.at(t - 1).draw(state, draw))
+        return (t + 1, state), state
 
-    return lax.scan(step, jnp.int32(len(table) - 1), draws)[1]
+    return lax.scan(step, (jnp.int32(0), first), draws)[1]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxinf import emissions, hmm
 
 LEFT_TO_RIGHT = [[0.9, 0.1, 0.0], [0.0, 0.9, 0.1], [0.0, 0.0, 1.0]]
+BAND = [[0.9, 0.1, 0.0], [0.9, 0.1, 0.0], [1.0, 0.0, 0.0]]  # the same, with room for a skip
 
 
 def unit_normal(initial, transition, means, dtype):
@@ -35,6 +36,7 @@ def enumerated(initial, transition, log):
     steps, states = log.shape
     exact = np.vectorize(lambda x: mpmath.mpf(float(x)), otypes=[object])
     initial, transition = exact(initial), exact(transition)
+    matrices = np.broadcast_to(transition, (steps - 1, states, states))
     weights = np.vectorize(mpmath.exp, otypes=[object])(exact(np.where(np.isnan(log), 0, log)))
     shapes = (steps, states), (steps - 1, states, states), (states,), (states, states)
     probs, pairwise, by_initial, by_transition = (
@@ -43,7 +45,7 @@ def enumerated(initial, transition, log):
     masses = []
     for path in itertools.product(range(states), repeat=steps):
         moves = list(itertools.pairwise(path))
-        factors = [transition[move] for move in moves]
+        factors = [matrices[t][move] for t, move in enumerate(moves)]
         evidence = mpmath.fprod(weights[range(steps), path])
         masses.append(initial[path[0]] * mpmath.fprod(factors) * evidence)
         probs[range(steps), path] += masses[-1]
@@ -70,7 +72,8 @@ def polynomial(initial, transition, weights):
     paths = np.array(list(itertools.product(range(states), repeat=steps)))
     masses = initial[paths[:, 0]] * weights[0, paths[:, 0]]
     for t in range(1, steps):
-        masses = masses * transition[paths[:, t - 1], paths[:, t]] * weights[t, paths[:, t]]
+        matrix = transition if transition.ndim == 2 else transition[t - 1]
+        masses = masses * matrix[paths[:, t - 1], paths[:, t]] * weights[t, paths[:, t]]
     visits, shares = np.eye(states)[paths], masses / masses.sum()
     pairs = visits[:, :-1, :, None] * visits[:, 1:, None, :]
     return jnp.log(masses.sum()), jnp.tensordot(shares, visits, 1), jnp.tensordot(shares, pairs, 1)
@@ -99,3 +102,22 @@ def random_distributions(rng, shape, zeros=0.0, smallest=1.0):
     probs[rng.random(shape) < zeros] = 0
     np.put_along_axis(probs, rng.integers(shape[-1], size=(*shape[:-1], 1)), 1, -1)
     return probs / probs.sum(-1, keepdims=True)
+
+
+def random_band(rng, states, width, lower, **rarity):
+    """The same for the rows of a band, each of which stays within the states."""
+    probs = np.zeros((states, width))
+    for state in range(states):
+        row = probs[state, max(lower - state, 0) : states + lower - state]
+        row[:] = random_distributions(rng, row.shape, **rarity)
+    return probs
+
+
+def dense_of(band, lower):
+    """The matrix of a band, or a stack of them."""
+    band = np.asarray(band)
+    states, width = band.shape[-2:]
+    padded = np.zeros((*band.shape[:-1], states + width), band.dtype)
+    for state in range(states):
+        padded[..., state, state : state + width] = band[..., state, :]
+    return padded[..., lower : lower + states]
