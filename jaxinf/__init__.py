@@ -11,7 +11,7 @@ from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, S
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, Banded, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import Diffuse, GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
-from jaxinf.learning import EM, Fit, Sequences, VariationalBayes, priors
+from jaxinf.learning import EM, Fit, Gradient, Sequences, VariationalBayes, priors
 from jaxinf.linear import lstsq
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
 from jaxinf.nonlinear import (
@@ -73,6 +73,7 @@ __all__ = [
     "GaussianPrior",
     "GaussianSmoothed",
     "GemanMcClure",
+    "Gradient",
     "Graduated",
     "HMMFiltered",
     "HMMPath",

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxinf.learning import EM, Fit, front
+from jaxinf.learning import EM, Fit, Gradient, front
 from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
 from jaxinf.learning.sequences import as_sequences
@@ -56,7 +56,8 @@ def fit(
     """
     data = as_sequences(observations, inputs, mask)
     problem = posed(_family(model), model, data, (fixed, free, tied), prior)
-    method = EM() if method is None else method
+    if method is None:
+        method = EM() if problem.family.has_em(problem) else Gradient()
     return front.fit(
         model, problem, method, key, restarts, progress=bool(progress), uncertainty=bool(uncertainty)
     )

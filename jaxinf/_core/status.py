@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     )
     UNDETERMINED_START = 14, "the observations do not determine every diffuse direction of the initial state"
     NO_STEADY_STATE = 15, "the filter's covariance has no limit: some growing mode is not observed"
+    NONFINITE_GRADIENT = 19, "the gradient at the start is NaN or infinite: is the model smooth there?"
 
     INVALID_INITIAL = 20, "initial is not a valid distribution"
     INVALID_TRANSITION = 21, "transition has a non-finite entry, or invalid probabilities or covariance"

@@ -287,7 +287,7 @@ def _descend(data: _Data, options: _Options) -> tuple[MinibatchSolution, Array]:
     without_data = options.objective._replace(weights=None, loss=None)
     prior, start, checks = formulate(lambda _: jnp.zeros(()), x0, without_data)
     box, zero = prior.box, jnp.zeros((), start.dtype)
-    optimizer = _Optimizer(options.optimizer, unravel(start, x0))
+    optimizer = Optimizer(options.optimizer, unravel(start, x0))
 
     def over_batches(visit: Callable[..., Any], carry: Any, order: Array | None) -> tuple[Any, Array]:
         """Pass `carry` through `visit(carry, cost_of, checks)` for each batch, and sum its costs."""
@@ -336,7 +336,7 @@ def _descend(data: _Data, options: _Options) -> tuple[MinibatchSolution, Array]:
     return MinibatchSolution(unravel(x, x0), cost, nan_unless(is_valid, costs), state, status), success
 
 
-class _Optimizer:
+class Optimizer:
     """An optax optimiser that sees the user's pytree, for a loop that holds a flat vector.
 
     Optax mixes its integer counts with floats, so its calls run under JAX's standard promotion of dtypes.
