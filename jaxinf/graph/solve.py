@@ -71,7 +71,9 @@ def _solve(
     options, roles = given
     default = 1e-8 if jnp.finfo(start.dtype).bits > 32 else 1e-4
     tolerance = jnp.asarray(default if options.tolerance is None else options.tolerance, start.dtype)
-    stopping = ByCost(tolerance, iteration_limit(options), *roles)
+    has_prior, is_landmark = roles
+    has_loss = any(term.loss is not None for term in problem.terms)
+    stopping = ByCost(tolerance, iteration_limit(options), has_prior, is_landmark, has_loss)
     solution = solve_problem(problem, start, checks, values, (), options, stopping)
     assert isinstance(problem.function, Residuals)
     return dataclasses.replace(solution, x=problem.function.with_fixed(solution.x)), solution.status

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.records import record
+from jaxinf._core.records import record, static
 from jaxinf.graph.system import GraphSystem
 from jaxinf.linalg.qr import safe_length
 from jaxinf.nonlinear.problem import Vector
@@ -14,7 +14,7 @@ from jaxinf.nonlinear.stopping import LEAST_CREDIBLE_RATE, Progress, Stopping, r
 from jaxinf.nonlinear.system import System
 
 # Times the tolerance: the part of the residual that may be left once steps no longer shrink.
-CREEP, CREEP_TO_INFINITY = 10, 1e5
+CREEP, CREEP_UNDER_A_LOSS, CREEP_TO_INFINITY = 10, 1e4, 1e5
 LIGHT_DAMPING = 1e-5
 DRIFT = 1e-2  # the relative growth in one step of a landmark that is on its way to infinity
 STIFF = 30  # times the median effect of rounding one coordinate
@@ -26,11 +26,12 @@ MOST_LOST = 0.03  # of the residual, or 0.1% of the cost, may be the rounding er
 class ByCost(Stopping):
     """Stop by what the model promises. Among many variables some always lie near zero, or are free.
 
-    The attributes are those of `Topology.roles`.
+    The arrays are those of `Topology.roles`.
     """
 
     has_prior: Array
     is_landmark: Array
+    has_loss: bool = static()
 
     examines_endings: ClassVar[bool] = False
 
@@ -59,7 +60,11 @@ class ByCost(Stopping):
 
         # Landmarks that drift towards infinity lower the cost for ever, by less and less.
         recedes = (jnp.abs(x) >= progress.reach) & (gauss_newton * jnp.sign(x) > DRIFT * jnp.abs(x))
-        limit = jnp.where(jnp.any(recedes & self.is_landmark), self.negligible_promise, self._loosened(CREEP))
+        # Where a loss is linear its valleys are almost flat, and reweighting crawls along them.
+        usual = jnp.where(
+            self.has_loss & (damping == 0), self._loosened(CREEP_UNDER_A_LOSS), self._loosened(CREEP)
+        )
+        limit = jnp.where(jnp.any(recedes & self.is_landmark), self.negligible_promise, usual)
         creeps = (left <= limit) & (heaviness <= LIGHT_DAMPING)
         # Undamped steps that shrink steadily, as under a robust loss, do reach the tolerance.
         creeps &= (damping > 0) | shrinks_less_than(0.97)

@@ -86,6 +86,15 @@ def test_the_variances_of_a_long_walk_in_float32():
     assert_allclose(variances.ravel(), np.arange(3000), rtol=1e-6)
 
 
+def test_an_almost_flat_valley_of_a_loss_does_not_use_up_the_iterations(x64):
+    # Between the two marks the pulls of Huber's loss cancel, and only the weak prior has a say.
+    marks = ji.graph.prior("x", [0, 0], [0.0, 1.0], loss=ji.Huber(1e-3))
+    graph = ji.graph.Graph([marks, ji.graph.prior("x", 0, [0.5], weights=2e-7)])
+    sol = ji.solve(graph, {"x": [0.3]})
+    assert sol.success and sol.iterations < 100
+    assert_allclose(sol.cost, 1e-3 - 1e-6, rtol=1e-5)
+
+
 def walk(steps, anchor, start):
     links = ji.graph.between("x", np.r_[0:2999, 0:2999], np.r_[1:3000, 1:3000], steps.ravel())
     graph = ji.graph.Graph([links, ji.graph.prior("x", 0, np.zeros(1), weights=anchor)])
