@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxinf._core.maths import divide_or_zero
+from jaxinf.gaussian.flat import Flat, eliminate, in_one_lane
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import triangularize
 from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, transposed, with_lanes
@@ -41,14 +42,53 @@ def condition(
 
     Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts nothing.
     """
+    return _split(*_triangularized(*_joint(prior, matrix, noise, observed, recall), matrix), matrix, recall)
+
+
+def condition_diffuse(
+    prior: Factor, flat: Flat, matrix: Array, noise: Factor, observed: Array, recall: bool
+) -> tuple[tuple[Update, Factor, Recall | None], Flat, Array]:
+    """`condition`, where x and the prior's leading sources have flat sources too. There is at most one lane.
+
+    Also returns the flat loadings of x and of the posterior's sources, and the weight of the flat source
+    that each coordinate of y determines, if any. What is flat has zero variance and zero precision.
+    """
+    m = len(matrix)
+    joint, floors = _joint(prior, matrix, noise, observed, recall)
+
+    def eliminated(*arguments: Any) -> tuple[Any, ...]:
+        result = eliminate(*arguments)
+        weights = result.weights()
+        return *result[2:], result.coefficients(), Flat(result.remaining(m), weights[m:]), weights.sum(1)
+
+    finite, floors, coefficients, left, weights = in_one_lane(
+        eliminated, matrix.shape[2:], flat, matrix, observed, joint.loadings, floors
+    )
+    (lower, variances), rest = _triangularized(Factor(finite, joint.variances), floors, matrix)
+    lower = jnp.where((weights != 0)[None], coefficients[: len(lower)], lower)
+    return _split(Factor(lower, variances), rest, matrix, recall), left, weights[:m]
+
+
+def _joint(
+    prior: Factor, matrix: Array, noise: Factor, observed: Array, recall: bool
+) -> tuple[Factor, Array]:
+    """The factor of (y, x, u), and the floors of (y, x)."""
     m, n = matrix.shape[:2]
     predicted = prior.mapped(matrix).plus(noise)
     blocks = [jnp.where(observed[:, None], predicted.loadings, 0), padded(prior.loadings, (0, 0), (0, m))]
     if recall:
         blocks.append(with_lanes(np.eye(n, len(predicted.variances), dtype=matrix.dtype), matrix))
-    joint = Factor(jnp.concatenate(blocks), predicted.variances)
-    (lower, variances), rest = triangularize(joint, _floors(prior, matrix, noise), max(m, n) <= SMALL)
+    return Factor(jnp.concatenate(blocks), predicted.variances), _floors(prior, matrix, noise)
 
+
+def _triangularized(joint: Factor, floors: Array, matrix: Array) -> tuple[Factor, Factor]:
+    return triangularize(joint, floors, max(matrix.shape[:2]) <= SMALL)
+
+
+def _split(
+    regressed: Factor, rest: Factor, matrix: Array, recall: bool
+) -> tuple[Update, Factor, Recall | None]:
+    (m, n), (lower, variances) = matrix.shape[:2], regressed
     y, x, u = slice(m), slice(m, m + n), slice(m + n, None)
     update = Update(invert_unit_lower(lower[y, y]), lower[x, y], divide_or_zero(1, variances[y]))
     return (

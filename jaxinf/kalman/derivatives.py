@@ -10,10 +10,17 @@ from jax import Array, lax
 
 from jaxinf._core.maths import select
 from jaxinf._core.status import Status
+from jaxinf.kalman import tangent_diffuse
 from jaxinf.kalman.model import Problem
 from jaxinf.kalman.schedule import run
 from jaxinf.kalman.tangent import filter_steps, filtered_moments, smoothed_moments, total_log_likelihood
 from jaxinf.kalman.tasks import Outcome, Task
+
+_DIFFUSE_TWINS: dict[Task, Any] = {
+    "score": jax.grad(tangent_diffuse.log_likelihood),
+    "filter": tangent_diffuse.filtered,
+    "smooth": tangent_diffuse.smoothed,
+}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -24,7 +31,7 @@ def infer(task: Task, problem: Problem) -> Outcome:
 
 def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
     (problem,), (direction,) = primals, tangents
-    log_likelihood, status, gradient = score = infer("score", problem)
+    log_likelihood, status, gradient, _ = score = infer("score", problem)
     change = _inner_product(gradient, _used_part(direction, problem, status))
     no_tangent: Any = np.zeros((), jax.dtypes.float0)
     if task == "likelihood":
@@ -38,6 +45,8 @@ def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) ->
         # All zeros, with nothing observed, is a problem whose every derivative is finite.
         harmless = jax.tree.map(jnp.zeros_like, problem)
         problem = select(outcome.status == Status.SUCCESS.value, problem, harmless)
+        if problem.flat is not None:
+            return _DIFFUSE_TWINS[task](problem, guide)
         if task == "score":
             return jax.grad(lambda p: total_log_likelihood(filter_steps(p, guide, False)))(problem)
         return (filtered_moments if task == "filter" else smoothed_moments)(
@@ -45,7 +54,8 @@ def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) ->
         )
 
     change = jnp.where(outcome.status == Status.SUCCESS.value, change, 0)
-    return outcome, Outcome(change, no_tangent, jax.jvp(twin, (problem,), (direction,))[1])
+    unmoved = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome.undetermined)
+    return outcome, Outcome(change, no_tangent, jax.jvp(twin, (problem,), (direction,))[1], unmoved)
 
 
 infer.defjvp(_infer_jvp)

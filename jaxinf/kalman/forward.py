@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxinf._core.maths import compensated_add
 from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
-from jaxinf.gaussian.algebra import Recall, Update, condition
+from jaxinf.gaussian.algebra import Recall, Update, condition, condition_diffuse
+from jaxinf.gaussian.flat import Flat, moved
 from jaxinf.kalman.model import (
     Moment,
     Problem,
@@ -22,7 +23,7 @@ from jaxinf.kalman.model import (
     unless_padding,
     up_to_last,
 )
-from jaxinf.linalg.factor import Factor, same_to_rounding
+from jaxinf.linalg.factor import Factor, rounding_level, same_to_rounding
 from jaxinf.linalg.matrix import apply, product
 
 # "moments": the means as outputs, and the covariances kept. "all": the means and innovations, and `Kept`.
@@ -35,6 +36,7 @@ class Spread(NamedTuple):
     filtered: Factor
     moved: Array
     noise: Factor
+    flat: Flat | None = None  # of x[t + 1] and of u
 
 
 class Plan(NamedTuple):
@@ -70,7 +72,8 @@ def run_forward(problem: Problem, observed: Array, keep: Keep, forecasts: bool, 
     With lanes, the initial mean has one for each series, and what the covariances depend on has a single one.
     """
     initial, varies = problem.model.initial, any(map(is_varying, shaping_covariances(problem.model)))
-    spread = Spread(initial.cov, initial.cov.loadings, jax.tree.map(jnp.zeros_like, initial.cov))
+    flat = None if problem.flat is None else Flat(problem.flat, jnp.zeros_like(problem.flat))
+    spread = Spread(initial.cov, initial.cov.loadings, jax.tree.map(jnp.zeros_like, initial.cov), flat)
     zeros = jnp.zeros((observed.shape[1], *initial.mean.shape[1:]), initial.mean.dtype)
     running = Running(initial.mean, zeros, zeros, zeros, zeros)
     parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
@@ -94,14 +97,23 @@ def _prepare(
 ) -> tuple[Spread, Plan, Any]:
     (transition, emission), observed = in_force(constant, now[0]), now[1]
     predicted = Factor(spread.moved, spread.filtered.variances).plus(spread.noise)
-    update, filtered, recall = condition(predicted, emission.matrix, emission.cov, observed, keep == "all")
+    evidence = emission.matrix, emission.cov, observed, keep == "all"
+    if spread.flat is None:
+        (update, filtered, recall), flat = condition(predicted, *evidence), None
+    else:
+        (update, filtered, recall), flat, weights = condition_diffuse(predicted, spread.flat, *evidence)
+        flat = flat._replace(state=unless_padding(now[0], moved(transition.matrix, flat.state)))
 
     informative = update.precisions != 0
     log_normalizers = jnp.log(jnp.where(informative, update.precisions / math.tau, 1)) / 2
+    if flat is not None:
+        # The density of y = weight δ + noise integrates over δ to 1 / weight.
+        log_normalizers -= jnp.log(jnp.where(weights != 0, weights, 1))
+        informative |= weights != 0
     plan = Plan(update, log_normalizers, observed & ~informative)
     kept = Kept(update, filtered, recall) if recall else filtered.cov() if keep == "moments" else None
-    moved = unless_padding(now[0], product(transition.matrix, filtered.loadings))
-    return Spread(filtered, moved, transition.cov), plan, kept
+    loadings = unless_padding(now[0], product(transition.matrix, filtered.loadings))
+    return Spread(filtered, loadings, transition.cov, flat), plan, kept
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -127,4 +139,8 @@ def _advance(
 
 
 def _unchanged(earlier: Spread, spread: Spread) -> Array:
-    return same_to_rounding(earlier.filtered, spread.filtered)
+    same = same_to_rounding(earlier.filtered, spread.filtered)
+    if earlier.flat is None or spread.flat is None:
+        return same
+    before, after = jnp.stack(earlier.flat), jnp.stack(spread.flat)
+    return same & ~jnp.any(jnp.abs(after - before) > rounding_level(after.dtype) * jnp.abs(after))

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxinf._core.arguments import as_mask, blank_masked, expect_series
 from jaxinf._core.records import record
-from jaxinf._core.status import Check, Result, refuse_invalid
+from jaxinf._core.status import Check, Result, Status, refuse_invalid
 from jaxinf.kalman.derivatives import infer
 from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, factorized, up_to_last
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
@@ -43,7 +44,7 @@ def filter(
     model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
 ) -> GaussianFiltered:
     """The Kalman filter. See `jaxinf.filter`."""
-    log_likelihood, status, (mean, cov) = _call("filter", model, observations, inputs, mask)
+    log_likelihood, status, (mean, cov), _ = _call("filter", model, observations, inputs, mask)
     return GaussianFiltered(mean, cov, log_likelihood, status)
 
 
@@ -51,7 +52,7 @@ def smooth(
     model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
 ) -> GaussianSmoothed:
     """The Rauch-Tung-Striebel smoother. See `jaxinf.smooth`."""
-    log_likelihood, status, (mean, cov, lag_one_cov) = _call("smooth", model, observations, inputs, mask)
+    log_likelihood, status, (mean, cov, lag_one_cov), _ = _call("smooth", model, observations, inputs, mask)
     return GaussianSmoothed(mean, cov, lag_one_cov, log_likelihood, status)
 
 
@@ -78,15 +79,28 @@ def _call(task: Task, model: LinearGaussianSSM, observations: Any, inputs: Any, 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _infer(task: Task, model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Outcome:
-    return infer(task, _problem(model, observations, inputs, mask))
+    outcome = infer(task, _problem(model, observations, inputs, mask))
+    return outcome if outcome.undetermined is None else _with_infinities(outcome, outcome.undetermined)
+
+
+def _with_infinities(outcome: Outcome, undetermined: Array) -> Outcome:
+    """The outcome with an infinite variance, and no covariances, for each undetermined coordinate."""
+    (mean, cov, *lag_one), status = outcome.values, outcome.status
+    rows, columns = undetermined[:, :, None], undetermined[:, None]
+    cov = jnp.where(rows | columns, np.diag(np.full(mean.shape[1], np.inf, mean.dtype))[None], cov)
+    if lag_one:
+        lag_one = [jnp.where(rows[1:] | columns[:-1], 0, lag_one[0])]
+        status = jnp.where(undetermined.any(), Status.UNDETERMINED_START.value, status)
+    return Outcome(outcome.log_likelihood, status, (mean, cov, *lag_one))
 
 
 def _problem(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> Problem:
     model, observations, inputs = _arguments(model, observations, inputs, mask)
     initial, flat = resolved(model, inputs)
-    if flat.any():
-        raise NotImplementedError("the diffuse start")
-    return Problem(LinearGaussianSSM(initial, model.transition, model.emission), observations, inputs)
+    loadings = jnp.asarray(np.eye(len(flat), dtype=observations.dtype)[:, flat]) if flat.any() else None
+    return Problem(
+        LinearGaussianSSM(initial, model.transition, model.emission), observations, inputs, loadings
+    )
 
 
 def _arguments(model: LinearGaussianSSM, observations: Array, inputs: Any, mask: Any) -> tuple[Any, ...]:

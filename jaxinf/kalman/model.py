@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     model: LinearGaussianSSM
     observations: Array
     inputs: Array | None
+    flat: Array | None = None  # the loadings of x[0] on sources with a flat prior, beside `model.initial`
 
 
 def is_varying(parameter: Any) -> bool:

@@ -76,7 +76,7 @@ def _on_cpu(task: Task, problem: Problem) -> Outcome:
 
 def _batch_on_cpu(task: Task, batched: tuple[Problem, ...]) -> Function:
     (flags,), apart = batched, member_by_member(functools.partial(_on_cpu, task), batched)
-    if any(jax.tree.leaves(shaping_covariances(flags.model))):
+    if any(jax.tree.leaves((shaping_covariances(flags.model), flags.flat))):
         return apart
     together = functools.partial(_together, task, flags)
 

@@ -91,7 +91,8 @@ def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
         inputs = padded(inputs[0][:-1], (1, 0)) + inputs[1]
     adjoint = swept.carry.adjoint
     initial = Gaussian(adjoint, (outer(adjoint, adjoint) - swept.state.information) / 2)
-    return Problem(LinearGaussianSSM(initial, transition, emission), observations, inputs)
+    no_gradient = jax.tree.map(jnp.zeros_like, problem.flat)
+    return Problem(LinearGaussianSSM(initial, transition, emission), observations, inputs, no_gradient)
 
 
 def _sandwich(outside: Array, inside: Array) -> Array:

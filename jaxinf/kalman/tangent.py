@@ -39,6 +39,7 @@ class Guide(NamedTuple):
     informative: Array  # the observed coordinates that had variance left
     filtered: Array  # the state's variances
     smoothed: Array
+    spends: Array | None = None  # the observed coordinates that determine a flat source
 
 
 class Step(NamedTuple):

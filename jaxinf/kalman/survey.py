@@ -1,0 +1,68 @@
+"""Which directions of a diffuse start the observations determine, and when.
+
+That depends only on the matrices and the gaps, and is mostly settled within a few steps.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinf._core.loop import at, put
+from jaxinf.gaussian.flat import Flat, eliminate, moved
+from jaxinf.kalman.model import Problem, in_force, split_by_time, unless_padding, up_to_last
+
+
+class Survey(NamedTuple):
+    """What the observations do to the flat sources."""
+
+    seen: Array  # the loadings of x[0] on those that the whole series determines
+    unseen: Array  # and on the others
+    spends: Array  # for each step, the observed coordinates that determine one
+    undetermined: Array  # for each step, the state's coordinates that are still flat after it
+
+
+def survey(problem: Problem, observed: Array, forecasts: bool) -> Survey:
+    """Follow the flat sources until none is left. `forecasts` is as for `run_forward`."""
+    assert problem.flat is not None
+    (steps, m), (n, count), dtype = observed.shape, problem.flat.shape, problem.flat.dtype
+    constant, moments = split_by_time(problem, None if forecasts else up_to_last(observed))
+    no_finite_part = jnp.zeros((m + n, 0), dtype), jnp.zeros(m + n, dtype)
+
+    def step(t: Array, loadings: Array, found: Any) -> tuple[Array, Any]:
+        (origin, spent, tables), moment = found, at(moments, t)
+        transition, emission = in_force(constant, moment)
+        result = eliminate(Flat(loadings, origin), emission.matrix, at(observed, t), *no_finite_part)
+        left, spends = result.remaining(m), result.places[:m]
+        tables = put(tables, t, (spends.any(1), (left != 0).any(1)))
+        found = result.loadings[m + n :], spent | spends.any(0), tables
+        return unless_padding(moment, moved(transition.matrix, left)), found
+
+    tables = jnp.zeros((steps, m), bool), jnp.zeros((steps, n), bool)
+    origin, spent, tables = _while_flat(
+        step, steps, problem.flat, (problem.flat, jnp.zeros(count, bool), tables)
+    )
+    seen = jnp.where(spent.all(), problem.flat, jnp.where(spent[None], origin, 0))
+    return Survey(seen, jnp.where(spent[None], 0, origin), *tables)
+
+
+def reached(problem: Problem, loadings: Array) -> Array:
+    """For each step, the state's coordinates that depend on flat sources with these loadings on x[0]."""
+    steps, (constant, moments) = len(problem.observations), split_by_time(problem)
+
+    def step(t: Array, loadings: Array, table: Array) -> tuple[Array, Array]:
+        later = moved(in_force(constant, at(moments, t))[0].matrix, loadings)
+        # Only directions matter, and a source that decays must not underflow.
+        largest = jnp.abs(later).max(0, keepdims=True)
+        return later / jnp.where(largest == 0, 1, largest), put(table, t, (loadings != 0).any(1))
+
+    return _while_flat(step, steps, loadings, jnp.zeros((steps, len(loadings)), bool))
+
+
+def _while_flat(step: Callable[[Array, Array, Any], Any], steps: int, loadings: Array, found: Any) -> Any:
+    return lax.while_loop(
+        lambda state: (state[0] < steps) & jnp.any(state[1] != 0),
+        lambda state: (state[0] + 1, *step(*state)),
+        (jnp.int32(0), loadings, found),
+    )[2]
