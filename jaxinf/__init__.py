@@ -1,6 +1,6 @@
 """Differentiable probabilistic inference in JAX."""
 
-from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses
+from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses, structural
 from jaxinf._core.manifold import Manifold
 from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
@@ -134,6 +134,7 @@ __all__ = [
     "sample_posterior",
     "smooth",
     "solve",
+    "structural",
     "unrolled_least_squares",
     "update",
 ]
