@@ -22,7 +22,7 @@ from jaxinf.hmm.schedule import in_groups
 Routine = Callable[[Chain], tuple[Array, Any]]
 
 
-def _differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Routine:
+def differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Routine:
     """`values` gives a log-likelihood and more. The rest takes its derivatives from `same_values`."""
     routine = jax.custom_jvp(lambda chain: in_groups(values, chain.evidence.log.size)(chain))
 
@@ -53,14 +53,30 @@ def _along(score: Score, tangent: Chain, finite: Array) -> Array:
     return jnp.where(finite, sum(term.sum() for term in jax.tree.leaves(terms)), 0)
 
 
-_scored = _differentiable(forward_backward.scored, multilinear.scored)
-filtered = _differentiable(forward_backward.filtered, multilinear.filtered)
+_scored = differentiable(forward_backward.scored, multilinear.scored)
+filtered = differentiable(forward_backward.filtered, multilinear.filtered)
 
 
 def smoothed(chain: Chain, pairwise: bool) -> tuple[Array, Marginals]:
     """The log-likelihood and the posterior."""
     values, same_values = forward_backward.smoothed, multilinear.smoothed
-    return _differentiable(partial(values, pairwise=pairwise), partial(same_values, pairwise=pairwise))(chain)
+    return differentiable(partial(values, pairwise=pairwise), partial(same_values, pairwise=pairwise))(chain)
+
+
+@jax.custom_jvp
+def with_score(log_likelihood: Array, chain: Chain) -> Array:
+    """The chain's log-likelihood, which was found as a constant, with its derivatives."""
+    return log_likelihood
+
+
+@with_score.defjvp
+def _with_score_rule(primals: tuple[Array, Chain], tangents: tuple[Array, Chain]) -> tuple[Array, Array]:
+    return _value_and_change(primals[1], tangents[1])
+
+
+def _value_and_change(chain: Chain, tangent: Chain) -> tuple[Array, Array]:
+    value, score = _scored(chain)
+    return value, _along(score, tangent, jnp.isfinite(value))
 
 
 log_likelihood = jax.custom_jvp(forward_backward.streamed_log_likelihood)
@@ -68,6 +84,4 @@ log_likelihood = jax.custom_jvp(forward_backward.streamed_log_likelihood)
 
 @log_likelihood.defjvp
 def _log_likelihood_rule(primals: tuple[HMM, Array, Array], tangents: Any) -> tuple[Array, Array]:
-    chain, tangent = jax.jvp(as_chain, primals, tangents)
-    value, score = _scored(chain)
-    return value, _along(score, tangent, jnp.isfinite(value))
+    return _value_and_change(*jax.jvp(as_chain, primals, tangents))

@@ -7,6 +7,7 @@ Paths through no zero, one zero and two zeros are kept apart, each with its own 
 a derivative sees cannot swamp the real ones.
 """
 
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ from jaxinf._core.maths import select
 from jaxinf._core.records import record
 from jaxinf.emissions import Evidence
 from jaxinf.emissions.probabilities import is_zero
-from jaxinf.hmm.numbers import Numbers, Wide
+from jaxinf.hmm.numbers import Numbers, Scaled, Wide
+from jaxinf.hmm.transitions import Transition
 
 _ORDERS = 3  # enough for second derivatives at zeros
 
@@ -106,3 +108,26 @@ class Graded(Numbers):
         paths = jax.tree.map(lambda part: lax.collapse(part, 0, 2), Graded(size, unit))
         masses = paths.normalized()[0].real()
         return masses / masses.sum()
+
+
+def moved_on(mass: Graded, transition: Transition) -> Graded:
+    """The normalised mass times A."""
+    return _pushed(mass, transition, methodcaller("forward"))
+
+
+def moved_back(mass: Graded, transition: Transition) -> Graded:
+    """The normalised mass times Aᵀ."""
+    return _pushed(mass, transition, methodcaller("backward"))
+
+
+def _pushed(mass: Graded, transition: Transition, product_of: methodcaller) -> Graded:
+    # Without the checkpoints, reverse mode would keep a square table for each step.
+    @jax.checkpoint
+    def by_order(mass: Graded, transition: Transition) -> Graded:
+        return product_of(transition).map(Weight.of).push(mass)
+
+    @jax.checkpoint
+    def as_floats(mass: Graded, transition: Transition) -> Graded:
+        return Graded.of(product_of(transition).map(Scaled).push(Scaled(mass.real())).real())
+
+    return transition.by_range(by_order, as_floats, mass, transition)

@@ -17,6 +17,7 @@ from jaxinf._core.arguments import (
     expect_shape,
     float_dtype,
 )
+from jaxinf._core.maths import nan_unless
 from jaxinf._core.records import record
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Status, first_failure
@@ -68,11 +69,16 @@ def as_model(model: HMM, dtype: np.dtype) -> HMM:
             )
         states = len(initial)
     transition = as_transition(model.transition, dtype, states)
-    if not isinstance(model.emission, Emission):
-        raise ValueError(f"emission is {model.emission!r}: expected an instance from jaxinf.emissions")
-    emission = model.emission.as_arrays(dtype)
+    emission = as_emission(model.emission, dtype)
     emission.coordinates(as_operator(transition).states)
     return HMM(initial, transition, emission)
+
+
+def as_emission(emission: Any, dtype: np.dtype) -> Emission:
+    """The emission with arrays of one dtype."""
+    if not isinstance(emission, Emission):
+        raise ValueError(f"emission is {emission!r}: expected an instance from jaxinf.emissions")
+    return emission.as_arrays(dtype)
 
 
 def states_of(model: HMM) -> int:
@@ -121,11 +127,15 @@ def checks(model: HMM, series: Array | None = None) -> Sequence[Check]:
 
 
 def vetted(model: HMM, series: Any = None) -> tuple[Array, HMM, Any]:
-    """The status, and the model and series, with harmless stand-ins if they are invalid.
-
-    The stand-ins keep NaN out of the derivatives, and keep the rest of a batch on its fast path.
-    """
+    """The status, and the model and series, or their `stand_ins`."""
     status = first_failure(checks(model, series))
+    return status, *stand_ins(status, model, series)
+
+
+def stand_ins(status: Array, parameters: Any, series: Any = None) -> tuple[Any, Any]:
+    """The parameters and the series, or after a failure ones and gaps.
+
+    These keep NaN out of the derivatives, and keep the rest of a batch on its fast path.
+    """
     valid = status == int(Status.SUCCESS)
-    model = jax.tree.map(lambda leaf: jnp.where(valid, leaf, 1), model)
-    return status, model, jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), series)
+    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, 1), parameters), nan_unless(valid, series)

@@ -9,10 +9,10 @@ from jaxinf._core.status import Result
 
 @record
 class HMMFiltered(Result):
-    """The result of `filter`. After a failure `probs` is NaN.
+    """The result of `filter`, or of `smooth` with a lag. After a failure `probs` is NaN.
 
     Attributes:
-        probs: `probs[t, k]` is the probability of state k at step t, given the observations up to t.
+        probs: `probs[t, k]` is the probability of state k at step t, given the observations up to t + lag.
         log_likelihood: of the whole series; -inf if it is impossible, NaN if an argument is invalid.
         status: a code from `Status`.
     """
@@ -56,4 +56,23 @@ class HMMPath(Result):
 
     states: Int[Array, " time"]
     log_probability: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+@record
+class HMMForecast(Result):
+    """The result of `forecast`, for each step after the series. After a failure the forecasts are NaN.
+
+    Attributes:
+        probs: of each state.
+        observation_mean, observation_cov: the moments of the observation, which is a mixture over the states.
+            None if the emission has no moments, as for symbols.
+        log_likelihood: of the series; -inf if it is impossible, NaN if an argument is invalid.
+        status: a code from `Status`.
+    """
+
+    probs: Float[Array, "steps state"]
+    observation_mean: Float[Array, "steps coordinate"] | None
+    observation_cov: Float[Array, "steps coordinate coordinate"] | None
+    log_likelihood: Float[Array, ""]
     status: Int[Array, ""]
