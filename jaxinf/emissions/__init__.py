@@ -1,9 +1,24 @@
 """Observation families: how each discrete state gives rise to what is observed."""
 
 from jaxinf.emissions.base import Emission, Evidence
+from jaxinf.emissions.bernoulli import Bernoulli
 from jaxinf.emissions.categorical import Categorical
+from jaxinf.emissions.custom import Custom
 from jaxinf.emissions.log_likelihoods import LogLikelihoods
+from jaxinf.emissions.mixture import Mixture
+from jaxinf.emissions.multivariate_normal import MultivariateNormal
 from jaxinf.emissions.normal import Normal
 from jaxinf.emissions.poisson import Poisson
 
-__all__ = ["Categorical", "Emission", "Evidence", "LogLikelihoods", "Normal", "Poisson"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Custom",
+    "Emission",
+    "Evidence",
+    "LogLikelihoods",
+    "Mixture",
+    "MultivariateNormal",
+    "Normal",
+    "Poisson",
+]

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jaxtyping import Float
 
 from jaxinf._core.arguments import as_float, expect_shape
 from jaxinf._core.status import Check
+from jaxinf.emissions.rules import Fitted, Rules
+from jaxinf.learning.patterns import Kind, Pattern, Patterns
+from jaxinf.learning.priors import Prior
 
 
 class Evidence(NamedTuple):
@@ -36,8 +39,13 @@ class Evidence(NamedTuple):
 class Emission(abc.ABC):
     """The base of the observation families. Each is a record whose fields are arrays, state first.
 
-    Its methods see observations as a (time, coordinate) array, with NaN where a value is missing.
+    Its methods see observations as a (time, coordinate) array, with NaN where a value is missing. Those from
+    `patterns` on are for learning. A family without them has parameters that a fit leaves alone.
     """
+
+    kinds: ClassVar[Mapping[str, Kind]] = {}  # of the fields that are learnt
+    # Cleanly divided, discrete values give probabilities near zero, which EM is slow to leave.
+    blur: ClassVar[float] = 0.0
 
     def as_arrays(self, dtype: np.dtype) -> Self:
         """The same family, with every field an array of the given dtype."""
@@ -47,8 +55,19 @@ class Emission(abc.ABC):
         return dataclasses.replace(record, **arrays)
 
     @abc.abstractmethod
-    def coordinates(self, states: int) -> int:
-        """The size of one observation. Raises `ValueError` unless the fields suit that many states."""
+    def coordinates(self, states: int) -> int | None:
+        """The size of one observation, if known. Raises `ValueError` unless the fields suit the states."""
+
+    def expect_observations(self, shape: tuple[int, ...], states: int) -> None:
+        """Raise `ValueError` unless a series can have this shape."""
+        size = self.coordinates(states) or 1
+        if len(shape) > 1 or size > 1:
+            because = f"the emission takes {size} value{'s' * (size > 1)} a step"
+            expect_shape(np.broadcast_to(0, shape), "observations", (shape[0], size), because)
+
+    def shared_fields(self) -> tuple[str, ...]:
+        """The fields that have no axis of states."""
+        return ()
 
     @abc.abstractmethod
     def parameter_checks(self) -> list[Check]:
@@ -69,6 +88,53 @@ class Emission(abc.ABC):
     def moments(self) -> tuple[Float[Array, "state size"], Float[Array, "state size size"]] | None:
         """The mean and the covariance of an observation in each state. None for symbols, or if unknown."""
         return None
+
+    def patterns(self) -> Patterns:
+        """What is learnt by default."""
+        return Patterns(
+            {name: Pattern.free(kind, getattr(self, name).shape) for name, kind in self.kinds.items()}
+        )
+
+    def expected(self, observations: Array, rules: Rules) -> Float[Array, "time state"]:
+        """The log-likelihoods for an E-step, averaged over the posteriors if there are any."""
+        return self.evidence(observations).merged()
+
+    def statistics(self, observations: Array, weights: Float[Array, "time state"], rules: Rules) -> Any:
+        """What `fitted` needs to know of observations that belong to each state with these weights."""
+        raise NotImplementedError
+
+    def fitted(self, statistics: Any, rules: Rules) -> Fitted:
+        """The M-step. It also serves the components of a mixture, whose arrays have one more axis."""
+        raise NotImplementedError
+
+    def features(self, observations: Array, key: Array) -> Float[Array, "time feature"]:
+        """Numbers, or NaN, that tend to be close for steps in one state."""
+        return observations
+
+    def first_statistics(self, observations: Array, weights: Array, rules: Rules, key: Array) -> Any:
+        """`statistics` for a start, which do not depend on the present parameters."""
+        return self.statistics(observations, weights, rules)
+
+    def prior_kinds(self) -> Mapping[str, type[Prior]]:
+        """The names that can have a prior, and the type of each."""
+        return {}
+
+    def described(self, name: str) -> Any:
+        """What the `shaped_prior` of that name is a density of."""
+        return getattr(self, name)
+
+    def shaped_prior(self, name: str, prior: Prior, label: str) -> Prior:
+        """A user's prior in the form that `fitted` takes. Errors call it `label`."""
+        value = getattr(self, name)
+        return prior.shaped(value.shape, value.dtype, label)
+
+    def presented(self, name: str, posterior: Prior) -> Prior:
+        """The inverse of `shaped_prior`."""
+        return posterior
+
+    def conjugate_under(self, name: str, patterns: Patterns) -> bool:
+        """Whether the prior of that name has a posterior of its own type under these constraints."""
+        return patterns[name].is_untied
 
 
 def independent_moments(means: Array, variances: Array) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Normal observations."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,19 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxinf._core.arguments import expect_shape
+from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
-from jaxinf.emissions.base import (
-    Emission,
-    Evidence,
-    independent_coordinates,
-    independent_moments,
-    over_coordinates,
-)
+from jaxinf.emissions.base import Evidence, independent_coordinates, independent_moments, over_coordinates
+from jaxinf.emissions.gaussians import Gaussians
+from jaxinf.emissions.rows import by_block, observed_sums
+from jaxinf.emissions.rules import Rules
+from jaxinf.learning.moments import Moments
+from jaxinf.learning.patterns import Kind
 
 
 @record
-class Normal(Emission):
+class Normal(Gaussians):
     """In state k the observation is normal, with independent coordinates.
 
     Args:
@@ -36,6 +36,8 @@ class Normal(Emission):
 
     means: Any
     variances: Any
+    spread: ClassVar = "variances"
+    kinds: ClassVar = {"means": Kind.REAL, "variances": Kind.POSITIVE}
 
     def coordinates(self, states: int) -> int:
         size = independent_coordinates(self.means, "emission.means", states)
@@ -51,10 +53,6 @@ class Normal(Emission):
             Check(positive, status, "emission.variances holds a value that is not positive and finite"),
         ]
 
-    def observation_checks(self, observations: Float[Array, "time coordinate"]) -> list[Check]:
-        message = "observations holds an infinite value; NaN marks a missing one"
-        return [Check(~jnp.isinf(observations), Status.INVALID_OBSERVATIONS, message)]
-
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
         return over_coordinates(
             lambda *args: Evidence(_log_density(*args)), observations, self.means, self.variances
@@ -66,6 +64,38 @@ class Normal(Emission):
 
     def moments(self) -> tuple[Array, Array]:
         return independent_moments(self.means, self.variances)
+
+    def stacked(self) -> tuple[Array, Array]:
+        return self.means.reshape(-1, 1), self.variances.reshape(-1, 1, 1)
+
+    def prior_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("mean", "strength", "dof", "scale"), self.means.shape)
+
+    def expected(self, observations: Array, rules: Rules) -> Array:
+        log = super().expected(observations, rules)
+        if not rules.posteriors:
+            return log
+        seen = (~jnp.isnan(observations)).astype(log.dtype)
+        return log + einsum("td,kd->tk", seen, self.log_gaps(rules).reshape(len(self.means), -1))
+
+    def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
+        weight, mean, scatter = coordinate_moments(observations, weights)
+        return Moments(weight.ravel(), mean.reshape(-1, 1), scatter.reshape(-1, 1, 1))
+
+
+def coordinate_moments(observations: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """For each state and coordinate: the weight of what is observed, its mean, and the squares about that."""
+    sums, weight = observed_sums(observations, weights)
+    centres = divide_or_zero(sums, weight)
+
+    def of_block(values: Array, weights: Array) -> tuple[Array, Array]:
+        residuals = jnp.where(jnp.isnan(values.T)[None], 0, values.T[None] - centres[..., None])
+        weighted = weights.T[:, None] * residuals
+        return weighted.sum(2), (weighted * residuals).sum(2)
+
+    sums, squares = (part.sum(0) for part in by_block(of_block, centres.size, observations, weights))
+    offsets = divide_or_zero(sums, weight)
+    return weight, centres + offsets, jnp.maximum(squares - sums * offsets, 0)
 
 
 def _standardized(values: Array, means: Array, variances: Array) -> Array:

@@ -1,7 +1,8 @@
 """Poisson counts."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import (
@@ -20,6 +22,11 @@ from jaxinf.emissions.base import (
     over_coordinates,
 )
 from jaxinf.emissions.probabilities import is_zero
+from jaxinf.emissions.rows import observed_sums
+from jaxinf.emissions.rules import Fitted, Rules, kept_positive
+from jaxinf.learning.conjugate import log_gap
+from jaxinf.learning.patterns import Kind
+from jaxinf.learning.priors import Gamma, Prior
 
 # `jax.random.poisson` works in float32, with terms of size rate · log(rate) that cancel.
 _LARGE_RATE = 100
@@ -44,6 +51,7 @@ class Poisson(Emission):
     """
 
     rates: Any
+    kinds: ClassVar = {"rates": Kind.POSITIVE}
 
     def coordinates(self, states: int) -> int:
         return independent_coordinates(self.rates, "emission.rates", states)
@@ -68,6 +76,36 @@ class Poisson(Emission):
 
     def moments(self) -> tuple[Array, Array]:
         return independent_moments(self.rates, self.rates)
+
+    def prior_kinds(self) -> Mapping[str, type[Prior]]:
+        return {"rates": Gamma}
+
+    def expected(self, observations: Array, rules: Rules) -> Array:
+        log, posterior = super().expected(observations, rules), rules.posterior("rates")
+        if posterior is None:
+            return log
+        movable = rules.patterns["rates"].movable(self.rates.reshape(posterior.shape.shape))
+        gaps = jnp.where(movable, log_gap(posterior.shape), 0).reshape(len(self.rates), -1)
+        return log + einsum("td,kd->tk", jnp.nan_to_num(observations), gaps)
+
+    def statistics(self, observations: Array, weights: Array, rules: Rules) -> Array:
+        return observed_sums(observations, weights)
+
+    def fitted(self, statistics: Array, rules: Rules) -> Fitted:
+        pattern, prior = rules.patterns["rates"], rules.priors.get("rates")
+        movable, posteriors = pattern.movable(self.rates), {}
+        events, steps = jnp.where(movable[None], statistics.reshape(2, *self.rates.shape), 0)
+        if prior is not None and rules.posteriors is not None:
+            events, steps = events + prior.shape, steps + prior.rate
+            posteriors["rates"] = Gamma(events, steps)
+        elif prior is not None:
+            events, steps = events + (prior.shape - 1), steps + prior.rate
+        rates = jnp.where(movable, pattern.ratio(events, steps, self.rates), self.rates)
+        return Fitted(Poisson(rates if prior is None else kept_positive(rates, movable)), posteriors)
+
+    def features(self, observations: Array, key: Array) -> Array:
+        # The root of a count has nearly the same variance at every rate.
+        return jnp.sqrt(observations)
 
 
 def _sample_large(key: Array, rates: Array, wanted: Array, dtype: np.dtype) -> Array:

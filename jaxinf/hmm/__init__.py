@@ -11,12 +11,14 @@ from jaxinf.hmm.inference import (
     sample_posterior,
     smooth,
 )
+from jaxinf.hmm.learning import FAMILY
 from jaxinf.hmm.model import HMM
 from jaxinf.hmm.online import HMMBelief, begin, predict, update
 from jaxinf.hmm.results import HMMFiltered, HMMForecast, HMMPath, HMMSmoothed
 from jaxinf.hmm.simulate import sample
 
 __all__ = [
+    "FAMILY",
     "HMM",
     "Banded",
     "HMMBelief",

@@ -14,7 +14,6 @@ from jaxinf._core.arguments import (
     as_mask,
     blank_masked,
     expect_series,
-    expect_shape,
     float_dtype,
 )
 from jaxinf._core.maths import nan_unless
@@ -100,10 +99,7 @@ def as_arguments(model: HMM, observations: Any, mask: Any, ahead: int = 0) -> tu
     expect_series(observations)
     because = f"observations has {len(observations)} steps" + f" and the forecast {ahead}" * (ahead > 0)
     expect_moves(model.transition, len(observations) + ahead, because)
-    size = model.emission.coordinates(states_of(model))
-    if observations.ndim > 1 or size > 1:
-        because = f"the emission takes {size} value{'s' * (size > 1)} a step"
-        expect_shape(observations, "observations", (len(observations), size), because)
+    model.emission.expect_observations(observations.shape, states_of(model))
     return model, observations, as_mask(mask, observations)
 
 

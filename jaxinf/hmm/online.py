@@ -135,7 +135,8 @@ def _constant(transition: Any) -> Transition:
 
 def _as_row(emission: Emission, states: int, observation: Array, mask: Array | None) -> Array:
     """The observation as a series of one step."""
-    size = emission.coordinates(states)
+    size = emission.coordinates(states) or observation.size
+    emission.expect_observations((1, size), states)
     if observation.ndim > 0 or size > 1:
         because = f"the emission takes {size} value{'s' * (size > 1)} a step"
         expect_shape(observation, "observation", (size,), because)

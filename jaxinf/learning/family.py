@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -108,3 +109,8 @@ class Family(abc.ABC):
     def described(self, model: Any, name: str, prior: Prior) -> Any:
         """What a prior of that name is a density of: an array, or for a `NormalInverseWishart` (W, Σ)."""
         return part(model, name)
+
+    def shaped_prior(self, model: Any, name: str, prior: Prior, dtype: np.dtype) -> Prior:
+        """A user's prior with arrays that fit what it is `described` as, or a `ValueError`."""
+        shape = jax.tree.leaves(self.described(model, name, prior))[0].shape
+        return prior.shaped(shape, dtype, f"prior[{name!r}]")

@@ -68,6 +68,11 @@ class Pattern:
         sizes = np.append(np.bincount(self.labels[self.learnt], minlength=self.count), 0)
         return sizes[np.where(self.learnt, self.labels, -1)] == 1
 
+    @property
+    def is_untied(self) -> bool:
+        """Whether no two entries share a value."""
+        return bool((self.alone == self.learnt).all())
+
     def by_label(self, entries: Array) -> Array:
         """The sum of the entries with each label: a vector of `count`."""
         places = np.flatnonzero(self.learnt)

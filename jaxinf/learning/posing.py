@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxinf._core.status import Check
@@ -43,8 +42,7 @@ def _priors(family: Family, model: Any, priors: Any, dtype: np.dtype) -> dict[st
             )
         if name.rpartition(".")[0] in priors:
             raise ValueError(f"prior names both {name!r} and {name.rpartition('.')[0]!r}, which covers it")
-        shape = jax.tree.leaves(family.described(model, name, prior))[0].shape
-        shaped[name] = prior.shaped(shape, dtype, f"prior[{name!r}]")
+        shaped[name] = family.shaped_prior(model, name, prior, dtype)
     return shaped
 
 

@@ -26,8 +26,11 @@ class Prior(abc.ABC):
     def shaped(self, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Self:
         """The prior with arrays that fit a parameter of this shape, or a `ValueError`."""
         record: Any = self
-        fields = {f: _broadcast(value, f"{name}.{f}", shape, dtype) for f, value in vars(self).items()}
-        return dataclasses.replace(record, **fields)
+        return dataclasses.replace(record, **{f: self.field(f, shape, dtype, name) for f in vars(self)})
+
+    def field(self, field: str, shape: tuple[int, ...], dtype: np.dtype, name: str) -> Array:
+        """One field as an array of this shape, or a `ValueError`."""
+        return _broadcast(getattr(self, field), f"{name}.{field}", shape, dtype)
 
     def checks(self, name: str) -> list[Check]:
         """The conditions on the values of a `shaped` prior."""

@@ -1,0 +1,134 @@
+"""Observations with a density that the user writes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxinf._core.arguments import as_array, as_float, float_dtype
+from jaxinf._core.maths import constant_unless
+from jaxinf._core.records import record, static
+from jaxinf._core.status import Check, Status
+from jaxinf.emissions.ascent import ascended
+from jaxinf.emissions.base import Emission, Evidence
+from jaxinf.emissions.rules import Fitted, Rules
+from jaxinf.learning.names import named_leaves, with_leaves
+from jaxinf.learning.patterns import Kind, Pattern, Patterns
+
+
+@record
+class Custom(Emission):
+    """Any density, such as a neural network's. EM trains its parameters by gradient steps.
+
+    Args:
+        log_likelihood: `log_likelihood(parameters, y)` gives the log-density of one observation in each
+            state, with shape (states,). `y` has shape (coordinates,), which is (1,) for a scalar series. A
+            missing step never reaches the function, but a missing coordinate does, as NaN.
+        parameters: any pytree of arrays, which may take any real value. Integer arrays are not learnt.
+        sample: `sample(parameters, key, state)` draws one observation. Only `jaxinf.sample` needs it.
+
+    >>> import jax.numpy as jnp
+    >>> from jaxinf import emissions, hmm
+    >>> laplace = emissions.Custom(lambda centres, y: -abs(y - centres) - jnp.log(2), [0.0])
+    >>> print(f"{hmm.log_likelihood(hmm.HMM([1.0], [[1.0]], laplace), [1.0]):.4f}")
+    -1.6931
+    """
+
+    log_likelihood: Callable[[Any, Array], Array] = static()
+    parameters: Any
+    draw: Callable[[Any, Array, Array], Array] | None = static()
+
+    def __init__(
+        self, log_likelihood: Callable[[Any, Array], Array], parameters: Any, sample: Any = None
+    ) -> None:
+        self.__dict__.update(log_likelihood=log_likelihood, parameters=parameters, draw=sample)
+
+    def as_arrays(self, dtype: np.dtype) -> "Custom":
+        if not callable(self.log_likelihood):
+            raise ValueError("emission.log_likelihood is not a function: it comes before the parameters")
+
+        def converted(path: Any, leaf: Any) -> Any:
+            name = f"emission.parameters{jax.tree_util.keystr(path)}"
+            is_discrete = hasattr(leaf, "dtype") and not jnp.issubdtype(leaf.dtype, jnp.floating)
+            return as_array(leaf, name) if is_discrete else as_float(leaf, name, dtype)
+
+        parameters = jax.tree.map_with_path(converted, self.parameters, is_leaf=_is_list_of_numbers)
+        return Custom(self.log_likelihood, parameters, self.draw)
+
+    def coordinates(self, states: int) -> None:
+        return None
+
+    def expect_observations(self, shape: tuple[int, ...], states: int) -> None:
+        if len(shape) > 2 or 0 in shape:
+            raise ValueError(f"observations has shape {shape}: expected (time,) or (time, coordinates)")
+        one = jax.ShapeDtypeStruct(shape[1:] or (1,), float_dtype(self.parameters))
+        found = getattr(jax.eval_shape(self.log_likelihood, self.parameters, one), "shape", None)
+        if found != (states,):
+            raise ValueError(
+                f"emission.log_likelihood gives shape {found} for one observation of shape {one.shape}, but"
+                f" the model has {states} states: expected {(states,)}"
+            )
+
+    def parameter_checks(self) -> list[Check]:
+        return [
+            Check(~jnp.isnan(leaf), Status.INVALID_EMISSION, f"emission.{name} holds NaN")
+            for name, leaf in named_leaves(self).items()
+        ]
+
+    def observation_checks(self, observations: Float[Array, "time coordinate"]) -> list[Check]:
+        message = "emission.log_likelihood gives NaN or +inf; note that a missing coordinate is NaN to it"
+        return [Check(self.evidence(observations).log < jnp.inf, Status.INVALID_OBSERVATIONS, message)]
+
+    def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
+        # A missing step borrows an observed one, at which the derivatives are finite.
+        missing = jnp.isnan(observations).all(1, keepdims=True)
+        values = jnp.where(missing, jnp.asarray(observations)[missing.argmin()][None], observations)
+        parameters = constant_unless(~missing.all(), jax.tree.map(jnp.asarray, self.parameters))
+        log = jax.vmap(self.log_likelihood, (None, 0))(parameters, values)
+        return Evidence(jnp.where(missing, 0, log.astype(observations.dtype)))
+
+    def sample(self, key: Array, states: Array) -> Array:
+        if self.draw is None:
+            raise ValueError("emission is a Custom without sample=, which says how to draw an observation")
+        drawn = jax.vmap(self.draw, (None, 0, 0))(self.parameters, jax.random.split(key, len(states)), states)
+        return drawn.astype(float_dtype(self.parameters))
+
+    def patterns(self) -> Patterns:
+        leaves = named_leaves(self).items()
+        return Patterns(
+            {n: Pattern.free(Kind.REAL, x.shape) for n, x in leaves if jnp.issubdtype(x.dtype, jnp.floating)}
+        )
+
+    def statistics(self, observations: Array, weights: Array, rules: Rules) -> tuple[Array, Array]:
+        return observations, jnp.where(jnp.isnan(observations).all(1, keepdims=True), 0, weights)
+
+    def fitted(self, statistics: tuple[Array, Array], rules: Rules) -> Fitted:
+        (observations, weights), leaves = statistics, named_leaves(self)
+        learnt = {name: pattern for name, pattern in rules.patterns.items() if not pattern.is_fixed}
+
+        def moved(change: Array) -> Custom:
+            changes = jnp.split(change, np.cumsum([pattern.count for pattern in learnt.values()])[:-1])
+            return with_leaves(
+                self,
+                {
+                    name: leaves[name] + (own.reshape(p.labels.shape) if p.is_free else p.by_entry(own))
+                    for (name, p), own in zip(learnt.items(), changes, strict=True)
+                },
+            )
+
+        start = jnp.zeros(sum(pattern.count for pattern in learnt.values()), weights.dtype)
+        return Fitted(
+            moved(ascended(lambda change: moved(change).evidence(observations).log, weights, start)), {}
+        )
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(x, int | float) or _is_list_of_numbers(x) for x in value)
+    )

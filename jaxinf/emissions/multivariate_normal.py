@@ -1,0 +1,219 @@
+"""Normal observations whose coordinates are correlated."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxinf._core.arguments import expect_shape
+from jaxinf._core.loop import at
+from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.members import in_any_member
+from jaxinf._core.records import record
+from jaxinf._core.status import Check, Status
+from jaxinf.emissions.base import Evidence
+from jaxinf.emissions.gaussians import Gaussians
+from jaxinf.emissions.normal import coordinate_moments
+from jaxinf.emissions.rows import block_shape, by_block
+from jaxinf.emissions.rules import Rules
+from jaxinf.learning.moments import Moments, moments_of, pooled
+from jaxinf.learning.patterns import Kind
+from jaxinf.linalg.factor import is_symmetric
+
+
+@record
+class MultivariateNormal(Gaussians):
+    """In state k the observation is normal, with a full covariance.
+
+    Args:
+        means: shape (states, coordinates).
+        covs: positive definite, of shape (states, coordinates, coordinates), or (coordinates, coordinates)
+            for one covariance that all states share.
+
+    A step with gaps has the exact density of what it does hold. Only such a step needs a factorisation.
+
+    >>> from jaxinf import emissions, hmm
+    >>> emission = emissions.MultivariateNormal(means=[[0.0, 0.0]], covs=[[1.0, 0.5], [0.5, 1.0]])
+    >>> print(f"{hmm.log_likelihood(hmm.HMM([1.0], [[1.0]], emission), [[0.0, float('nan')]]):.4f}")
+    -0.9189
+    """
+
+    means: Any
+    covs: Any
+    spread: ClassVar = "covs"
+    kinds: ClassVar = {"means": Kind.REAL, "covs": Kind.COVARIANCE}
+
+    def coordinates(self, states: int) -> int:
+        shape = self.means.shape
+        if len(shape) != 2 or 0 in shape:
+            raise ValueError(f"emission.means has shape {shape}: expected (states, coordinates)")
+        size = shape[1]
+        expect_shape(self.means, "emission.means", (states, size), f"the model has {states} states")
+        if self.covs.shape not in ((states, size, size), (size, size)):
+            raise ValueError(
+                f"emission.covs has shape {self.covs.shape}, but emission.means has shape {shape}: expected"
+                f" {(states, size, size)}, or {(size, size)} for a shared one. Normal takes variances alone"
+            )
+        return size
+
+    def shared_fields(self) -> tuple[str, ...]:
+        return ("covs",) if self.covs.ndim == 2 else ()
+
+    def stacked(self) -> tuple[Array, Array]:
+        size = self.means.shape[-1]
+        return jnp.reshape(self.means, (-1, size)), jnp.reshape(self.covs, (-1, size, size))
+
+    def prior_shapes(self) -> dict[str, tuple[int, ...]]:
+        means, covs = self.means.shape, self.covs.shape
+        return {"mean": means, "strength": means[:-1], "dof": covs[:-2], "scale": covs}
+
+    def parameter_checks(self) -> list[Check]:
+        status, covs = Status.INVALID_EMISSION, lax.stop_gradient(self.stacked()[1])
+        definite = (jnp.diagonal(jnp.linalg.cholesky(covs), axis1=1, axis2=2) > 0).all(1)
+        holds = (definite & jax.vmap(is_symmetric)(covs)).reshape(self.covs.shape[:-2])
+        return [
+            Check(jnp.isfinite(self.means), status, "emission.means holds a NaN or infinite value"),
+            Check(holds, status, "emission.covs holds a matrix that is not symmetric and positive definite"),
+        ]
+
+    def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
+        (means, covs), missing = self.stacked(), jnp.isnan(observations)
+        roots = jnp.linalg.cholesky(covs)
+        identity = jnp.broadcast_to(jnp.eye(means.shape[1], dtype=means.dtype), covs.shape)
+        whiten = lax.linalg.triangular_solve(roots, identity, left_side=True, lower=True)
+        whiten = jnp.broadcast_to(whiten, (len(means), *covs.shape[1:]))
+        peaks = -(jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)) + math.log(math.tau) / 2).sum(1)
+
+        @jax.checkpoint
+        def of_block(block: Array) -> Array:
+            # Centring comes before the product, which would otherwise cancel far from the origin.
+            absent = jnp.isnan(block)
+            z = einsum("kij,kjt->kit", whiten, jnp.where(absent.T[None], 0, block.T[None] - means[..., None]))
+            return jnp.where(absent.any(1, keepdims=True), 0, (peaks[:, None] - (z * z).sum(1) / 2).T)
+
+        log = lax.collapse(by_block(of_block, means.size, observations), 0, 2)[: len(observations)]
+
+        def with_gaps(log: Array) -> Array:
+            rows, parts = self._over_gaps(observations, lambda _, given: given.log_density.T)
+            return log.at[rows.ravel()].set(lax.collapse(parts, 0, 2), mode="drop")
+
+        return Evidence(lax.cond(in_any_member(_is_partial(missing).any()), with_gaps, lambda log: log, log))
+
+    def sample(self, key: Array, states: Array) -> Array:
+        means, covs = self.stacked()
+        noise = jax.random.normal(key, (len(states), means.shape[1]), means.dtype)
+        roots = jnp.broadcast_to(jnp.linalg.cholesky(covs), (len(means), *covs.shape[1:]))
+        return means[states] + (roots[states] * noise[:, None]).sum(2)
+
+    def moments(self) -> tuple[Array, Array]:
+        means, covs = self.stacked()
+        return means, jnp.broadcast_to(covs, (len(means), *covs.shape[1:]))
+
+    def expected(self, observations: Array, rules: Rules) -> Array:
+        log = super().expected(observations, rules)
+        if not rules.posteriors:
+            return log
+        # The missing coordinates of a step are inferred with its state, so the whole gap applies.
+        return log + jnp.where(jnp.isnan(observations).all(1, keepdims=True), 0, self.log_gaps(rules)[None])
+
+    def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
+        missing = jnp.isnan(observations)
+        complete = _complete_moments(observations, weights)
+
+        def completed(rows: Array, given: _Conditioned) -> Moments:
+            own = jnp.take(weights, rows, axis=0, mode="fill", fill_value=0).T
+            moments = jax.vmap(moments_of)(given.values.mT, own)
+            return moments._replace(scatter=moments.scatter + (given.covs * own[:, None, None]).sum(-1))
+
+        def with_gaps() -> Moments:
+            parts = self._over_gaps(observations, completed)[1]
+            return pooled(jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), complete, parts))
+
+        return lax.cond(in_any_member(_is_partial(missing).any()), with_gaps, lambda: complete)
+
+    def first_statistics(self, observations: Array, weights: Array, rules: Rules, key: Array) -> Moments:
+        # Gaps cannot be filled in before there are parameters, so the start has no correlations.
+        weight, mean, scatter = coordinate_moments(observations, weights)
+        total = weight.max(1)
+        variances = jnp.where(
+            weight > 0, divide_or_zero(scatter, weight), self.moments()[1].diagonal(0, 1, 2)
+        )
+        scatter = jnp.where(np.eye(mean.shape[1], dtype=bool)[None], (total[:, None] * variances)[:, None], 0)
+        return Moments(total, jnp.where(weight > 0, mean, self.means), scatter)
+
+    def _over_gaps(
+        self, observations: Array, use: Callable[[Array, "_Conditioned"], Any]
+    ) -> tuple[Array, Any]:
+        """The steps with gaps, in blocks that end in steps out of range, and `use(steps, _)` for each."""
+        (means, covs), steps = self.stacked(), len(observations)
+        count, size = block_shape(steps, means.size * means.shape[1])
+        (rows,) = jnp.nonzero(_is_partial(jnp.isnan(observations)), size=count * size, fill_value=steps)
+
+        def of_block(rows: Array) -> Any:
+            return use(rows, _conditioned(means, covs, jnp.take(observations, rows, axis=0, mode="fill").T))
+
+        of_block, rows = jax.jit(of_block), rows.reshape(count, size)
+        nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(of_block, rows[0]))
+
+        @jax.checkpoint
+        def unless_empty(rows: Array) -> Any:
+            return lax.cond(in_any_member(rows[0] < steps), of_block, lambda _: nothing, rows)
+
+        return rows, lax.map(unless_empty, rows)
+
+
+class _Conditioned(NamedTuple):
+    """Each state's Gaussian given the coordinates that each step holds."""
+
+    log_density: Float[Array, "state time"]
+    values: Float[Array, "state size time"]  # the observations, with conditional means in their gaps
+    covs: Float[Array, "covariance size size time"]
+
+
+def _is_partial(missing: Bool[Array, "time size"]) -> Bool[Array, " time"]:
+    return missing.any(1) & ~missing.all(1)
+
+
+def _conditioned(means: Array, covs: Array, values: Float[Array, "size time"]) -> _Conditioned:
+    """A Cholesky factorisation for each step, side by side, which skips the pivots that are missing."""
+    missing = jnp.isnan(values)
+
+    def observe(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        log, residuals, covs = state
+        skipped, column = at(missing, j)[None], lax.dynamic_index_in_dim(covs, j, 1, keepdims=False)
+        variance = jnp.where(skipped, 1, lax.dynamic_index_in_dim(column, j, 1, keepdims=False))
+        scale = jnp.where(skipped, 0, lax.rsqrt(variance))
+        column, z = column * scale[:, None], lax.dynamic_index_in_dim(residuals, j, 1, keepdims=False) * scale
+        log -= jnp.where(skipped, 0, z * z + jnp.log(variance) + math.log(math.tau)) / 2
+        return log, residuals - column * z[:, None], covs - column[:, :, None] * column[:, None]
+
+    residuals = jnp.where(missing[None], 0, values[None] - means[..., None])
+    covs = jnp.broadcast_to((covs / 2 + covs.mT / 2)[..., None], (*covs.shape, values.shape[1]))
+    log, residuals, covs = lax.fori_loop(
+        0, len(values), observe, (jnp.zeros_like(residuals[:, 0]), residuals, covs)
+    )
+    values = jnp.where(missing[None], means[..., None] - residuals, values[None])
+    return _Conditioned(log, values, jnp.where((missing[:, None] & missing[None])[None], covs, 0))
+
+
+def _complete_moments(observations: Array, weights: Array) -> Moments:
+    """For each state, the moments of the steps without gaps."""
+    complete = ~jnp.isnan(observations).any(1, keepdims=True)
+    values, weights = jnp.where(complete, observations, 0), jnp.where(complete, weights, 0)
+    weight = weights.sum(0)
+    centres = divide_or_zero(einsum("tk,ti->ki", weights, values), weight[:, None])
+
+    def of_block(values: Array, weights: Array) -> tuple[Array, Array]:
+        residuals = values.T[None] - centres[..., None]
+        weighted = weights.T[:, None] * residuals
+        return weighted.sum(2), einsum("kit,kjt->kij", weighted, residuals)
+
+    sums, squares = (part.sum(0) for part in by_block(of_block, centres.size, values, weights))
+    offsets = divide_or_zero(sums, weight[:, None])
+    scatter = squares - sums[:, :, None] * offsets[:, None]
+    return Moments(weight, centres + offsets, (scatter + scatter.mT) / 2)

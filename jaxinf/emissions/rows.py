@@ -1,0 +1,36 @@
+"""Work on many observations, a cacheful at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.maths import einsum
+
+_BLOCK_ENTRIES = 2**15
+_FEWEST_ROWS = 16
+
+
+def block_shape(rows: int, entries_per_row: int) -> tuple[int, int]:
+    """The number of blocks that hold so many rows, and their length."""
+    count = -(-rows // max(_FEWEST_ROWS, _BLOCK_ENTRIES // entries_per_row))
+    return count, -(-rows // count)
+
+
+def by_block(function: Callable[..., Any], entries_per_row: int, *arrays: Array) -> Any:
+    """`function` of each block of rows of the arrays, stacked. Zeros fill the last block."""
+    count, size = block_shape(len(arrays[0]), entries_per_row)
+    spare = count * size - len(arrays[0])
+    blocks = [jnp.pad(array, ((0, spare), (0, 0))).reshape(count, size, -1) for array in arrays]
+    return lax.map(lambda block: function(*block), blocks)
+
+
+def observed_sums(
+    observations: Float[Array, "time size"], weights: Float[Array, "time state"]
+) -> Float[Array, "2 state size"]:
+    """The weighted sums of the values that are not missing, and of their weights."""
+    seen = ~jnp.isnan(observations)
+    columns = jnp.stack([jnp.where(seen, observations, 0), seen.astype(weights.dtype)], 1)
+    return einsum("tk,tnd->nkd", weights, columns)

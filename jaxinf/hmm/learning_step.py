@@ -1,0 +1,127 @@
+"""One E-step and M-step of a hidden Markov model, for maximum likelihood, MAP and variational Bayes alike."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.maths import divide_or_zero
+from jaxinf._core.starts import Stationary
+from jaxinf.emissions import Emission, Evidence
+from jaxinf.emissions.rules import Fitted, Rules, fitted_distributions, is_negligible, log_gaps, prefixed
+from jaxinf.gaussian import TimeVarying
+from jaxinf.hmm.chain import Chain, length_of
+from jaxinf.hmm.forward_backward import smoothed
+from jaxinf.hmm.model import HMM, initial_of, states_of
+from jaxinf.hmm.schedule import in_groups
+from jaxinf.learning.family import Step
+from jaxinf.learning.sequences import Sequences
+
+
+class Counts(NamedTuple):
+    """What the posterior of the states expects, over all sequences."""
+
+    initial: Float[Array, " state"]
+    transition: Float[Array, "state target"]
+
+
+def chain_parameters(model: HMM) -> dict[str, Array]:
+    """The distributions of the chain that can be learnt."""
+    own = {} if isinstance(model.initial, Stationary) else {"initial": model.initial}
+    if not isinstance(model.transition, TimeVarying):
+        (own["transition"],) = jax.tree.leaves(model.transition)
+    return own
+
+
+def with_parameters(model: HMM, parameters: dict[str, Array], emission: Emission) -> HMM:
+    """The model with some other `chain_parameters`, and this emission."""
+    transition = jax.tree.map(lambda probs: parameters.get("transition", probs), model.transition)
+    return HMM(parameters.get("initial", model.initial), transition, emission)
+
+
+def all_rows(data: Sequences) -> Float[Array, "row coordinate"]:
+    """The steps of all sequences, padding included, as one table. An emission is then compiled once."""
+    return jnp.concatenate([lax.collapse(jnp.asarray(group.observations), 0, 2) for group in data.groups])
+
+
+def by_group(table: Array, data: Sequences) -> list[Array]:
+    """A table with `all_rows`, cut into the (sequence, time) of each group."""
+    shapes = [group.observations.shape[:2] for group in data.groups]
+    parts = jnp.split(table, np.cumsum([count * steps for count, steps in shapes])[:-1])
+    return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def learns(rules: Rules) -> bool:
+    """Whether an M-step has anything to do."""
+    return bool(rules.priors) or not all(pattern.is_fixed for pattern in rules.patterns.values())
+
+
+def step(model: HMM, data: Sequences, rules: Rules) -> Step:
+    """The log-likelihood, or its expectation under the posteriors, and the next (model, posteriors)."""
+    rows, of_emission, parameters = all_rows(data), rules.under("emission"), chain_parameters(model)
+    expected = {name: probs * jnp.exp(log_gaps(probs, rules, name)) for name, probs in parameters.items()}
+    log = model.emission.expected(rows, of_emission)
+    value, counts, weights = _posterior(with_parameters(model, expected, model.emission), log, data)
+
+    # What such a state would learn rests on weights that say only which outlier is the nearest.
+    unvisited = is_negligible(weights.sum(0))
+    emission = Fitted(model.emission, {})
+    if learns(of_emission):
+        weights = jnp.where(unvisited[None], 0, weights)
+        emission = model.emission.fitted(model.emission.statistics(rows, weights, of_emission), of_emission)
+    if isinstance(model.initial, Stationary) and not rules.patterns["transition"].is_fixed:
+        counts = _with_stationary_start(counts, model, rules)
+    counts = counts._replace(transition=jnp.where(unvisited[:, None], 0, counts.transition))
+
+    posteriors = prefixed("emission", emission.posteriors)
+    for name, probs in chain_parameters(model).items():
+        parameters[name], own, _ = fitted_distributions(getattr(counts, name), probs, rules, name)
+        posteriors |= own
+    collapsed = jnp.zeros_like(unvisited) if emission.collapsed is None else emission.collapsed
+    fitted = with_parameters(model, parameters, emission.value)
+    return Step(value, (fitted, posteriors), unvisited, collapsed.reshape(states_of(model), -1).any(1))
+
+
+def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
+    """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
+    initial, totals, weights = initial_of(model), [], []
+
+    def of_chain(chain: Chain) -> tuple[Any, Array]:
+        value, posterior = smoothed(chain, pairwise=False)
+        probs = jnp.where((chain.times < chain.length)[:, None], posterior.probs, 0)
+        return (value, Counts(probs[0], posterior.transition_counts)), probs
+
+    for group, tables in zip(data.groups, by_group(log, data), strict=True):
+        routine = in_groups(of_chain, tables[0].size)
+
+        def of_sequence(series: Array, table: Array, routine: Any = routine) -> tuple[Any, Array]:
+            return routine(
+                Chain(initial, model.transition, Evidence(table), length_of(series), jnp.bool(True))
+            )
+
+        total, probs = group._replace(inputs=tables).map(of_sequence)
+        totals.append(total)
+        weights.append(lax.collapse(probs, 0, 2))
+    value, counts = jax.tree.map(lambda *parts: sum(part.sum(0) for part in parts), *totals)
+    return value, counts, jnp.concatenate(weights)
+
+
+def _with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
+    """The counts plus the pull of the first states on the transition, so that EM stops at zero gradient.
+
+    Adding a multiple of a row to its counts moves no fixed point. This adds enough to keep them positive.
+    """
+    probs = chain_parameters(model)["transition"]
+    movable = rules.patterns["transition"].movable(probs)
+    initial, pull = jax.vjp(
+        lambda probs: initial_of(with_parameters(model, {"transition": probs}, model.emission)), probs
+    )
+    (slopes,) = pull(divide_or_zero(counts.initial, initial))
+    shares = jnp.where(movable, probs, 0)
+    slopes -= divide_or_zero((shares * slopes).sum(1, keepdims=True), shares.sum(1, keepdims=True))
+    lacking = jnp.where(movable, -2 * slopes - divide_or_zero(counts.transition, shares), 0)
+    damping = jnp.maximum(lacking.max(1, keepdims=True), 0)
+    return counts._replace(transition=counts.transition + shares * (slopes + damping))
