@@ -1,6 +1,6 @@
 """Differentiable probabilistic inference in JAX."""
 
-from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses, structural
+from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses, observed, structural
 from jaxinf._core.manifold import Manifold
 from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
@@ -38,6 +38,7 @@ from jaxinf.nonlinear import (
     minibatch_least_squares,
     unrolled_least_squares,
 )
+from jaxinf.observed import VAR, MarkovChain
 from jaxinf.verbs import (
     begin,
     decode,
@@ -57,6 +58,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EM",
     "HMM",
+    "VAR",
     "Banded",
     "Barron",
     "Cauchy",
@@ -86,6 +88,7 @@ __all__ = [
     "LinearGaussian",
     "LinearGaussianSSM",
     "Manifold",
+    "MarkovChain",
     "MinibatchSolution",
     "Newton",
     "PosteriorSample",
@@ -127,6 +130,7 @@ __all__ = [
     "losses",
     "lstsq",
     "minibatch_least_squares",
+    "observed",
     "predict",
     "priors",
     "record",

@@ -7,7 +7,8 @@ from jax import Array
 from jaxinf.learning import EM, Fit, Gradient, front
 from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
-from jaxinf.learning.sequences import as_sequences
+from jaxinf.learning.sequences import Sequences, as_sequences
+from jaxinf.observed.family import ObservedFamily
 from jaxinf.verbs import engine_of
 
 
@@ -55,7 +56,7 @@ def fit(
     True -641.59
     """
     data = as_sequences(observations, inputs, mask)
-    problem = posed(_family(model), model, data, (fixed, free, tied), prior)
+    problem = posed(_family_for(model, data), model, data, (fixed, free, tied), prior)
     if method is None:
         method = EM() if problem.family.has_em(problem) else Gradient()
     return front.fit(
@@ -87,3 +88,8 @@ def initialize(
 
 def _family(model: Any) -> Family:
     return engine_of(model).FAMILY
+
+
+def _family_for(model: Any, data: Sequences) -> Family:
+    family = _family(model)
+    return family.for_data(model, data) if isinstance(family, ObservedFamily) else family

@@ -15,9 +15,10 @@ from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import Sequences, front
 from jaxinf.learning.sequences import as_sequences
+from jaxinf.observed import VAR, MarkovChain, chain, var
 
-Model = LinearGaussianSSM | HMM
-ENGINES: dict[type, ModuleType] = {LinearGaussianSSM: kalman, HMM: hmm}
+Model = LinearGaussianSSM | HMM | MarkovChain | VAR
+ENGINES: dict[type, ModuleType] = {LinearGaussianSSM: kalman, HMM: hmm, MarkovChain: chain, VAR: var}
 
 
 @overload

@@ -1,0 +1,7 @@
+"""Markov chains whose symbols are observed."""
+
+from jaxinf.observed.chain.learning import FAMILY
+from jaxinf.observed.chain.model import MarkovChain
+from jaxinf.observed.chain.verbs import ChainForecast, forecast, log_likelihood, sample
+
+__all__ = ["FAMILY", "ChainForecast", "MarkovChain", "forecast", "log_likelihood", "sample"]

@@ -1,0 +1,7 @@
+"""Autoregressions, of a vector or of a scalar."""
+
+from jaxinf.observed.var.learning import FAMILY
+from jaxinf.observed.var.model import VAR
+from jaxinf.observed.var.verbs import VARForecast, forecast, log_likelihood, sample
+
+__all__ = ["FAMILY", "VAR", "VARForecast", "forecast", "log_likelihood", "sample"]
