@@ -11,7 +11,17 @@ from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, S
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, Banded, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import Diffuse, GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
-from jaxinf.learning import EM, Fit, Gradient, Sequences, VariationalBayes, priors
+from jaxinf.learning import (
+    EM,
+    Fit,
+    FitUncertainty,
+    Gradient,
+    Parameterized,
+    Sequences,
+    VariationalBayes,
+    priors,
+    transforms,
+)
 from jaxinf.linear import lstsq
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
 from jaxinf.nonlinear import (
@@ -69,6 +79,7 @@ __all__ = [
     "Diffuse",
     "Dogleg",
     "Fit",
+    "FitUncertainty",
     "GaussNewton",
     "Gaussian",
     "GaussianFiltered",
@@ -91,6 +102,7 @@ __all__ = [
     "MarkovChain",
     "MinibatchSolution",
     "Newton",
+    "Parameterized",
     "PosteriorSample",
     "Ridge",
     "Sample",
@@ -139,6 +151,7 @@ __all__ = [
     "smooth",
     "solve",
     "structural",
+    "transforms",
     "unrolled_least_squares",
     "update",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxinf.learning import EM, Fit, Gradient, front
+from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
 from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
 from jaxinf.learning.sequences import Sequences, as_sequences
@@ -56,12 +56,15 @@ def fit(
     True -641.59
     """
     data = as_sequences(observations, inputs, mask)
+    if isinstance(model, Parameterized):
+        options = front.Options.of(
+            Gradient() if method is None else method, key, restarts, progress, uncertainty
+        )
+        return parameterized.fit(model, _family, data, (fixed, free, tied), prior, options)
     problem = posed(_family_for(model, data), model, data, (fixed, free, tied), prior)
     if method is None:
         method = EM() if problem.family.has_em(problem) else Gradient()
-    return front.fit(
-        model, problem, method, key, restarts, progress=bool(progress), uncertainty=bool(uncertainty)
-    )
+    return front.fit(model, problem, front.Options.of(method, key, restarts, progress, uncertainty))
 
 
 def initialize(

@@ -53,6 +53,7 @@ class Status(enum.IntEnum):
     INVALID_SYSTEM = 28, "the matrix or the right-hand side holds a NaN or infinite value"
     INVALID_OPTION = 29, "a numerical option, such as a step size or a damping, is outside its range"
     INVALID_PRIOR = 30, "prior has a parameter outside its range"
+    INVALID_PARAMETERS = 39, "a parameter of a Parameterized model is outside its range"
 
 
 class InferenceError(RuntimeError):

@@ -2,7 +2,9 @@
 
 from jaxinf.learning.gradient import Gradient
 from jaxinf.learning.methods import EM, VariationalBayes
+from jaxinf.learning.parameterized import Parameterized
 from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Sequences
+from jaxinf.learning.uncertainty import FitUncertainty
 
-__all__ = ["EM", "Fit", "Gradient", "Sequences", "VariationalBayes"]
+__all__ = ["EM", "Fit", "FitUncertainty", "Gradient", "Parameterized", "Sequences", "VariationalBayes"]

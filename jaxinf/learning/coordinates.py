@@ -203,6 +203,9 @@ class Coordinates:
         self.parts = {name: _part(pattern) for name, pattern in patterns.items() if not pattern.is_fixed}
         self.start, leaves = start, named_leaves(start)
         self.is_root = np.concatenate([part.is_root for part in self.parts.values()])
+        self.is_in_covariance = np.concatenate(
+            [np.full(len(part.is_root), isinstance(part, _Covariance)) for part in self.parts.values()]
+        )
         self.movable = jnp.concatenate([part.movable(leaves[name]) for name, part in self.parts.items()])
 
     def by_name(self, vector: Array) -> dict[str, Array]:

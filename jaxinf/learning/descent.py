@@ -13,6 +13,7 @@ from jaxinf._core.maths import compensated_add, select
 from jaxinf.learning.built import underlying
 from jaxinf.learning.coordinates import Coordinates
 from jaxinf.learning.family import Problem
+from jaxinf.learning.line_search import limited
 from jaxinf.learning.sequences import Group
 from jaxinf.learning.survey import Point, Shape
 from jaxinf.nonlinear.arguments import ravel
@@ -44,6 +45,7 @@ class Descent(NamedTuple):
     """Where the optimiser is, which need not be the best point."""
 
     here: Point
+    origin: Point  # of this climb
     state: Any
     previous: Any  # the optimiser's state before its last step
     units: Array
@@ -75,16 +77,17 @@ class Descender:
     def first(self, zeros: Array) -> Descent:
         """The state before any survey."""
         state, zero = self._optimizer.state(None), zeros[0]
-        return Descent(
-            Point(zeros, zero, zeros), state, state, zeros, zero + 1, zero, zero, jnp.int32(0), self.key
-        )
+        point = Point(zeros, zero, zeros)
+        return Descent(point, point, state, state, zeros, zero + 1, zero, zero, jnp.int32(0), self.key)
 
     def begin(self, descent: Descent, shape: Shape, best: Point, free: Array) -> Descent:
         """Go on from a surveyed point."""
         units = jnp.where(self.objective.coordinates.is_root, 1, shape.units * jnp.sqrt(self.objective.steps))
         least = jnp.full_like(best.value, jnp.inf)
         units = jnp.where(free, units, 0)
-        return descent._replace(here=best, units=units, anchor=best.value, least=least, quiet=jnp.int32(0))
+        return descent._replace(
+            here=best, origin=best, units=units, anchor=best.value, least=least, quiet=jnp.int32(0)
+        )
 
     def _stepped(
         self, descent: Descent, here: Point, value_at: Callable[[Array], Array]
@@ -104,7 +107,8 @@ class Descender:
             scale * here.value,
             lambda x: scale * value_at(in_place(x)),
         )
-        return here.step + descent.brake * in_place(change), state
+        change = in_place(change)
+        return here.step + limited(self.objective.coordinates.is_root, change, descent.brake) * change, state
 
     def visit(self, descent: Descent, centre: Array, trial: Array, learns: Array) -> tuple[Point, Descent]:
         """The objective at the trial or, if it `learns`, after the optimiser's next step."""
@@ -118,7 +122,7 @@ class Descender:
     def advance(
         self, descent: Descent, best: Point, found: Point, noise: Array, tolerance: Array
     ) -> tuple[Descent, Point, Array]:
-        """Take in a step. Returns also the best point, and whether the optimiser has stalled."""
+        """Take in a step. Returns also the best point, and whether a new survey is due."""
         slope = ((descent.units * found.gradient) ** 2).sum()
         rose = found.value > descent.anchor + jnp.maximum(tolerance, noise)
         # Where values are only noise, a smaller gradient is the sign of progress.
@@ -131,15 +135,24 @@ class Descender:
         too_long = stalled & ~(
             found.is_finite & (found.value >= best.value) & (found.value > descent.here.value)
         )
+        # From a poor start, remembered gradients are far too large, and would slow the optimiser for long.
+        outgrown = found.is_finite & (found.value > descent.origin.value + self.objective.steps / 8)
+        outgrown &= 100 * slope < ((descent.units * descent.origin.gradient) ** 2).sum()
+        state = select(found.is_finite, descent.state, descent.previous)
         descent = descent._replace(
             here=found,
-            state=select(found.is_finite, descent.state, descent.previous),
-            brake=jnp.where(too_long, descent.brake / 4, descent.brake),
+            state=select(outgrown, jax.tree.map(_forgotten, state, self._optimizer.state(None)), state),
+            brake=jnp.where(outgrown, 1, jnp.where(too_long, descent.brake / 4, descent.brake)),
             anchor=jnp.where(rose, found.value, descent.anchor),
             least=jnp.where(rose | flatter, slope, descent.least),
             quiet=quiet,
         )
-        return descent, best, stalled
+        return descent, best, stalled | outgrown
+
+
+def _forgotten(leaf: Array, fresh: Array) -> Array:
+    """A part of an optimiser's state without its moments. Counts stay, since schedules follow them."""
+    return fresh if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
 
 @dataclasses.dataclass

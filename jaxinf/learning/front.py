@@ -1,6 +1,7 @@
 """Fitting and starting, for any family and method."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,50 +10,90 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.arguments import as_count
-from jaxinf._core.maths import select
-from jaxinf._core.status import Status, first_failure, refuse_invalid
+from jaxinf._core.maths import constant_unless, select
+from jaxinf._core.records import record, static
+from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
+from jaxinf.learning.built import BuiltProblem, underlying
 from jaxinf.learning.family import Family, Problem
-from jaxinf.learning.methods import Method
+from jaxinf.learning.implicit import Maximum, as_function_of, without_derivative
+from jaxinf.learning.methods import Method, VariationalBayes
 from jaxinf.learning.patterns import Patterns
 from jaxinf.learning.posing import checks, given_shapes, in_shapes, with_patterns
 from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Sequences
+from jaxinf.learning.uncertainty import uncertainty_of
 
 
-def fit(given: Any, problem: Problem, method: Method, key: Any, restarts: int, **flags: bool) -> Fit:
-    """Fit a problem that was posed from the model `given`. The flags are `progress` and `uncertainty`."""
-    if not isinstance(method, Method):
-        raise ValueError(f"method is {method!r}: expected jaxinf.EM(), Gradient() or VariationalBayes()")
-    if restarts != 0 and key is None:
-        raise ValueError("restarts needs a key, such as key=jax.random.key(0)")
-    restarts = restarts and as_count(restarts, "restarts")
-    result = _fit(problem, method, key, restarts, given_shapes(given, problem), **flags)
-    refuse_invalid(result, result.status, lambda: checks(problem) + method.checks())
+@record
+class Options:
+    """The arguments of `fit` that do not pose the problem."""
+
+    method: Method
+    key: Any
+    restarts: int = static()
+    progress: bool = static()
+    uncertainty: bool = static()
+
+    @classmethod
+    def of(cls, method: Any, key: Any, restarts: Any, progress: Any, uncertainty: Any) -> "Options":
+        """The options, or a `ValueError` if they do not go together."""
+        if not isinstance(method, Method):
+            raise ValueError(f"method is {method!r}: expected jaxinf.EM(), Gradient() or VariationalBayes()")
+        if restarts != 0 and key is None:
+            raise ValueError("restarts needs a key, such as key=jax.random.key(0)")
+        if uncertainty and isinstance(method, VariationalBayes):
+            raise ValueError("uncertainty is for EM and Gradient: after VariationalBayes, see fit.posterior")
+        return cls(
+            method, key, restarts and as_count(restarts, "restarts"), bool(progress), bool(uncertainty)
+        )
+
+
+def fit(given: Any, problem: Problem, options: Options) -> Fit:
+    """Fit a problem that was posed from the model `given`."""
+    result = _fit(problem, options, given_shapes(given, problem))
+    refuse_invalid(result, result.status, lambda: all_checks(problem, options.method))
     return result
 
 
-@partial(jax.jit, static_argnames=("restarts", "shapes", "progress", "uncertainty"))
-def _fit(
-    problem: Problem, method: Method, key: Any, restarts: int, shapes: Any, progress: bool, uncertainty: bool
-) -> Fit:
-    constant = lax.stop_gradient(problem)
-    status = first_failure(checks(constant) + method.checks())
+@partial(jax.jit, static_argnames="shapes")
+def _fit(problem: Problem, options: Options, shapes: Any) -> Fit:
+    result = solved(problem, options, lambda model: in_shapes(model, shapes))
+    return dataclasses.replace(result, model=in_shapes(result.model, shapes))
+
+
+def all_checks(problem: Problem, method: Method) -> list[Check]:
+    """The conditions on the values of a fit's arguments, and of the model that they build."""
+    built = checks(underlying(problem, problem.model)) if isinstance(problem, BuiltProblem) else []
+    return checks(problem) + built + method.checks()
+
+
+def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -> Fit:
+    """The fit with its derivatives, for use under jit. Standard errors are those of `reported(model)`."""
+    constant, method = lax.stop_gradient((problem, options.method))
+    status = first_failure(all_checks(constant, method))
     valid = status == Status.SUCCESS.value
     # A start of NaN ends the loop at once.
     constant = with_patterns(constant, _nan_unless(valid, constant.model))
-    method = lax.stop_gradient(method)
     result = (
-        _best_of(constant, method, key, restarts, progress)
-        if restarts
-        else method.run(constant, key, progress)
+        _best_of(constant, method, options.key, options.restarts, options.progress)
+        if options.restarts
+        else method.run(constant, options.key, options.progress)
     )
-    return dataclasses.replace(
+    result = dataclasses.replace(
         result,
-        model=in_shapes(result.model, shapes),
         status=jnp.where(valid, result.status, status),
         free_parameters=problem.family.degrees_of_freedom(constant),
         observed_steps=problem.data.observed_steps(),
     )
+    if isinstance(method, VariationalBayes):
+        return without_derivative(problem, result)
+    problem = constant_unless(result.success, with_patterns(problem, problem.model))
+    maximum = as_function_of(problem, Maximum(result.model, result.log_likelihood, result.objective))
+    if options.uncertainty:
+        result = dataclasses.replace(
+            result, uncertainty=uncertainty_of(problem, result.model, result.success, reported)
+        )
+    return dataclasses.replace(result, **constant_unless(result.success, maximum)._asdict())
 
 
 def _nan_unless(valid: Array, tree: Any) -> Any:

@@ -54,14 +54,11 @@ class Searcher:
         memory = self.lbfgs.init(origin)._replace(count=zero + 1, updates=-slopes)
         memory = memory._replace(weights_memory=jnp.zeros(MEMORY, slopes.dtype))
         direction = jnp.where(is_escape, shape.escape, _from_basis(shape, slopes))
-        length = self._limited(direction, 1)
+        length = limited(self.is_root, direction, 1)
         counts = zero, zero, zero
         return Search(
             direction, slopes, length, origin, *counts, shape.promise, zero, memory, is_escape, zero > 0
         )
-
-    def _limited(self, direction: Array, length: Any) -> Array:
-        return jnp.minimum(length, LONGEST_GROWTH / jnp.where(self.is_root, abs(direction), 0).max())
 
     def trial(self, search: Search, here: Point) -> Array:
         """The step to try next."""
@@ -125,7 +122,7 @@ class Searcher:
             refusals=search.refusals + shortens.astype(jnp.int32),
         )
         search = select(turns, new_line, same_line)
-        length = self._limited(search.direction, search.length)
+        length = limited(self.is_root, search.direction, search.length)
         return search._replace(length=length, position=position, ended=ended), here
 
     def _turned(self, memory: Any, position: Array, slopes: Array) -> tuple[Array, Any]:
@@ -135,6 +132,11 @@ class Searcher:
         with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
             descent, memory = self.lbfgs.update(-slopes, memory, position)
         return -descent, memory
+
+
+def limited(is_root: np.ndarray, direction: Array, length: Any) -> Array:
+    """The length of a step along a direction, or less if it would multiply a root too much."""
+    return jnp.minimum(length, LONGEST_GROWTH / jnp.where(is_root, abs(direction), 0).max())
 
 
 def _in_basis(shape: Shape, gradient: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxinf._core.status import Check, Status
 from jaxinf.learning.moments import Moments
 from jaxinf.learning.regression import inverse_root
 
-__all__ = ["Beta", "Dirichlet", "Gamma", "InverseWishart", "NormalInverseWishart", "Prior"]
+__all__ = ["Beta", "Dirichlet", "Gamma", "InverseWishart", "Normal", "NormalInverseWishart", "Prior"]
 
 
 class Prior(abc.ABC):
@@ -105,6 +105,21 @@ class Gamma(Prior):
     def log_density(self, value: Array) -> Array:
         own = (self.shape - 1) * jnp.log(jnp.where(value > 0, value, 1)) - self.rate * value
         return jnp.where(value > 0, own + self.shape * jnp.log(self.rate) - gammaln(self.shape), 0).sum()
+
+
+@record
+class Normal(Prior):
+    """For the parameters of a `Parameterized` model, each entry on its own."""
+
+    mean: Any
+    variance: Any
+
+    def checks(self, name: str) -> list[Check]:
+        finite = Check(jnp.isfinite(self.mean), Status.INVALID_PRIOR, f"{name}.mean is not finite")
+        return [finite, _positive(self.variance, f"{name}.variance")]
+
+    def log_density(self, value: Array) -> Array:
+        return -((value - self.mean) ** 2 / self.variance + jnp.log(math.tau * self.variance)).sum() / 2
 
 
 @record

@@ -17,15 +17,15 @@ _READY_TO_TRACE = jax.Array | np.number | np.bool_ | float | complex
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves and the structure of a pytree in which a list of numbers is one leaf."""
-    return jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.flatten(tree, is_leaf=is_list_of_numbers)
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     """Whether a list is an array written out, as `[1, 2]` and `[[1.0], [2.0]]` are, or a container."""
     if type(node) is not list or not node:
         return False
     if type(node[0]) is list:
-        return all(_is_list_of_numbers(row) and len(row) == len(node[0]) for row in node)
+        return all(is_list_of_numbers(row) and len(row) == len(node[0]) for row in node)
     return all(isinstance(x, _NUMBER) or (isinstance(x, jax.Array) and x.ndim == 0) for x in node)
 
 
