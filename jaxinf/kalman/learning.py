@@ -37,14 +37,13 @@ class LinearGaussianFamily(Family):
         return dataclasses.replace(model, **vars(full))
 
     def patterns(self, model: LinearGaussianSSM) -> Patterns:
-        leaves = named_leaves(model)
-        return Patterns(
-            {
-                name: Pattern.free(Kind.COVARIANCE if name.endswith(".cov") else Kind.REAL, leaf.shape)
-                for name, leaf in leaves.items()
-                if not name.endswith(".values")
-            }
-        )
+        free = {
+            name: Pattern.free(Kind.COVARIANCE if name.endswith(".cov") else Kind.REAL, leaf.shape)
+            for name, leaf in named_leaves(model).items()
+            if not name.endswith(".values")
+        }
+        # A model from a builder knows its own structure.
+        return Patterns(free | getattr(model, "own_patterns", dict)())
 
     def checks(self, model: LinearGaussianSSM, observations: Array, inputs: Array | None) -> list[Check]:
         plain = LinearGaussianSSM(model.initial, model.transition, model.emission)
