@@ -55,18 +55,16 @@ def condition_diffuse(
     """
     m = len(matrix)
     joint, floors = _joint(prior, matrix, noise, observed, recall)
-
-    def eliminated(*arguments: Any) -> tuple[Any, ...]:
-        result = eliminate(*arguments)
-        weights = result.weights()
-        return *result[2:], result.coefficients(), Flat(result.remaining(m), weights[m:]), weights.sum(1)
-
-    finite, floors, coefficients, left, weights = in_one_lane(
-        eliminated, matrix.shape[2:], flat, matrix, observed, joint.loadings, floors
+    finite, floors, coefficients, weights, left = in_one_lane(
+        eliminate, matrix.shape[2:], flat, matrix, observed, joint.loadings, floors
     )
     (lower, variances), rest = _triangularized(Factor(finite, joint.variances), floors, matrix)
-    lower = jnp.where((weights != 0)[None], coefficients[: len(lower)], lower)
-    return _split(Factor(lower, variances), rest, matrix, recall), left, weights[:m]
+    lower = jnp.where(coefficients != 0, coefficients, lower)
+    return (
+        _split(Factor(lower, variances), rest, matrix, recall),
+        Flat(left.state, weights[m:]),
+        weights[:m].sum(1),
+    )
 
 
 def _joint(

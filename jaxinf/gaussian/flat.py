@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.linalg.matrix import outer, product
+from jaxinf.linalg.matrix import SMALL, outer, product
 
 
 class Flat(NamedTuple):
@@ -29,23 +30,18 @@ class Flat(NamedTuple):
 class Eliminated(NamedTuple):
     """The variables (y, x, carried), after some of (y, x) took the places of the flat sources."""
 
-    loadings: Float[Array, "variables flat"]  # on the flat sources, which are rotated
-    places: Bool[Array, "pivots flat"]  # which of (y, x) took which source's place
-    finite: Float[Array, "variables sources"]  # what is left of the loadings on the finite sources
+    finite: Float[Array, "variables sources"]  # what is left of their loadings on the finite sources
     floors: Float[Array, " pivots"]
+    coefficients: Float[Array, "variables pivots"]  # on those that took a place
+    weights: Float[Array, "pivots flat"]  # of each of those, on the source whose place it took
+    left: Flat  # the loadings of x on the sources that y left flat, and of `carried` on all. They are rotated
 
-    def weights(self) -> Float[Array, "pivots flat"]:
-        """The loading of each of (y, x) on the source whose place it took."""
-        return jnp.where(self.places, self.loadings[: len(self.places)], 0)
 
-    def coefficients(self) -> Float[Array, "variables pivots"]:
-        """The regression of every variable on each of those that took a place."""
-        columns = product(self.loadings, self.places.T.astype(self.loadings.dtype))
-        return divide_or_zero(columns, self.weights().sum(1)[None])
-
-    def remaining(self, m: int) -> Float[Array, "state flat"]:
-        """The loadings of x on the sources that the m coordinates of y left flat."""
-        return jnp.where(self.places[m:].any(0)[None], self.loadings[m : len(self.places)], 0)
+class _Partial(NamedTuple):
+    loadings: Float[Array, "variables flat"]
+    places: Bool[Array, "pivots flat"]
+    finite: Array
+    floors: Array
 
 
 def mapped(matrix: Array, loadings: Array) -> Array:
@@ -71,19 +67,33 @@ def eliminate(flat: Flat, matrix: Array, observed: Array, finite: Array, floors:
     `finite` holds the loadings of (y, x, carried) on the finite sources; `carried` may be left out there.
     """
     (m, n), count = matrix.shape, flat.state.shape[1]
-    nothing = Eliminated(
-        jnp.zeros((m + 2 * n, count), matrix.dtype), jnp.zeros((m + n, count), bool), finite, floors
+    coefficients, weights = (
+        jnp.zeros(shape, matrix.dtype) for shape in ((len(finite), m + n), (m + n, count))
     )
+    nothing = Eliminated(finite, floors, coefficients, weights, flat)
+    # Smaller problems are inside a kernel already, and larger ones have sums too long for one.
+    fits = max(m, n) > SMALL and max(finite.size, (m + 2 * n) * count) < 4096
+    take_places = tuned(_take_places, one_kernel(_take_places)) if fits else _take_places
 
-    def take_places() -> Eliminated:
+    def eliminated() -> Eliminated:
         seen = jnp.where(observed[:, None], mapped(matrix, flat.state), 0)
-        start = nothing._replace(loadings=jnp.concatenate([seen, *flat]))
-        return lax.fori_loop(np.int32(0), np.int32(m + count), functools.partial(_take_place, m), start)
+        start = _Partial(jnp.concatenate([seen, *flat]), jnp.zeros((m + n, count), bool), finite, floors)
+        loadings, places, *rest = take_places(start)
+        weights = jnp.where(places, loadings[: m + n], 0)
+        columns = product(loadings[: len(finite)], places.T.astype(loadings.dtype))
+        left = Flat(jnp.where(places[m:].any(0)[None], loadings[m : m + n], 0), loadings[m + n :])
+        return Eliminated(rest[0], rest[1], divide_or_zero(columns, weights.sum(1)[None]), weights, left)
 
-    return lax.cond(jnp.any(flat.state != 0), take_places, lambda: nothing)
+    return lax.cond(jnp.any(flat.state != 0), eliminated, lambda: nothing)
 
 
-def _take_place(m: int, step: Array, partial: Eliminated) -> Eliminated:
+def _take_places(start: _Partial) -> _Partial:
+    m = 2 * len(start.places) - len(start.loadings)
+    steps = m + (start.loadings[: len(start.places)] != 0).any(0).sum(dtype=np.int32)
+    return lax.fori_loop(np.int32(0), steps, functools.partial(_take_place, m), start)
+
+
+def _take_place(m: int, step: Array, partial: _Partial) -> _Partial:
     loadings, places, finite, floors = partial
     rows, columns = (np.arange(size, dtype=np.int32) for size in places.shape)
     free = jnp.where(places.any(0)[None], 0, loadings[: len(places)])
@@ -108,7 +118,7 @@ def _take_place(m: int, step: Array, partial: Eliminated) -> Eliminated:
     weight = at(column, pivot)
     column = jnp.where(column == weight, jnp.sign(weight), divide_or_zero(column, weight))
     inherited = column[: len(floors)] * (column[: len(floors)] * at(floors, pivot))
-    return Eliminated(
+    return _Partial(
         loadings,
         places | ((rows == pivot)[:, None] & chosen[None]),
         finite - outer(column, at(finite, pivot)),

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxinf._core.maths import compensated_add
 from jaxinf._core.sweep import Recursion, Schedule, Swept, sweep
@@ -102,7 +102,10 @@ def _prepare(
         (update, filtered, recall), flat = condition(predicted, *evidence), None
     else:
         (update, filtered, recall), flat, weights = condition_diffuse(predicted, spread.flat, *evidence)
-        flat = flat._replace(state=unless_padding(now[0], moved(transition.matrix, flat.state)))
+        state = lax.cond(
+            jnp.any(flat.state != 0), moved, lambda _, zeros: zeros, transition.matrix, flat.state
+        )
+        flat = flat._replace(state=unless_padding(now[0], state))
 
     informative = update.precisions != 0
     log_normalizers = jnp.log(jnp.where(informative, update.precisions / math.tau, 1)) / 2

@@ -34,9 +34,9 @@ def survey(problem: Problem, observed: Array, forecasts: bool) -> Survey:
         (origin, spent, tables), moment = found, at(moments, t)
         transition, emission = in_force(constant, moment)
         result = eliminate(Flat(loadings, origin), emission.matrix, at(observed, t), *no_finite_part)
-        left, spends = result.remaining(m), result.places[:m]
+        (left, origin), spends = result.left, result.weights[:m] != 0
         tables = put(tables, t, (spends.any(1), (left != 0).any(1)))
-        found = result.loadings[m + n :], spent | spends.any(0), tables
+        found = origin, spent | spends.any(0), tables
         return unless_padding(moment, moved(transition.matrix, left)), found
 
     tables = jnp.zeros((steps, m), bool), jnp.zeros((steps, n), bool)
