@@ -10,7 +10,17 @@ from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, StandardDeviation, TimeVarying
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, Banded, HMMFiltered, HMMPath, HMMSmoothed
-from jaxinf.kalman import Diffuse, GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
+from jaxinf.kalman import (
+    Diffuse,
+    GaussianBelief,
+    GaussianFiltered,
+    GaussianForecast,
+    GaussianSmoothed,
+    InformationFilter,
+    InformationFiltered,
+    Innovations,
+    LinearGaussianSSM,
+)
 from jaxinf.learning import (
     EM,
     Fit,
@@ -82,7 +92,9 @@ __all__ = [
     "FitUncertainty",
     "GaussNewton",
     "Gaussian",
+    "GaussianBelief",
     "GaussianFiltered",
+    "GaussianForecast",
     "GaussianPrior",
     "GaussianSmoothed",
     "GemanMcClure",
@@ -95,6 +107,9 @@ __all__ = [
     "Huber",
     "InferenceError",
     "Information",
+    "InformationFilter",
+    "InformationFiltered",
+    "Innovations",
     "LevenbergMarquardt",
     "LinearGaussian",
     "LinearGaussianSSM",

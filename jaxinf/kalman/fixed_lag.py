@@ -1,0 +1,59 @@
+"""The fixed-lag smoother: the filter, with the last states carried along."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf._core.loop import at
+from jaxinf.kalman.inference import GaussianFiltered, filter
+from jaxinf.kalman.model import LinearGaussianSSM, Problem
+from jaxinf.kalman.stepwise.means import answered
+from jaxinf.kalman.stepwise.series import Reading, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.spread import shifted
+from jaxinf.kalman.stepwise.twin import with_twin
+
+_OLDEST = Reading(
+    lambda view: view.after.lagged_cov(at(view.after.lagged, 0)), lambda means, _: at(means.lagged, 0)
+)
+
+
+def fixed_lag_smoother(
+    model: LinearGaussianSSM, observations: Any, lag: int, *, inputs: Any = None, mask: Any = None
+) -> GaussianFiltered:
+    """The Gaussian p(x[t] | y[..t + lag]) at each step. See `jaxinf.smooth`.
+
+    Reference: Anderson and Moore, Optimal Filtering, section 7.3.
+    """
+    if as_lag(lag) == 0:
+        return filter(model, observations, inputs=inputs, mask=mask)
+    return call(functools.partial(_smooth, as_lag(lag)), model, observations, inputs, mask)
+
+
+def as_lag(lag: Any) -> int:
+    """A lag as a Python integer."""
+    try:
+        steps = operator.index(lag)
+    except TypeError:
+        raise ValueError(f"lag is {lag!r}: expected an integer (static under jit)") from None
+    if steps < 0:
+        raise ValueError(f"lag is {steps}: expected at least 0")
+    return steps
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _smooth(lag: int, *arguments: Any) -> GaussianFiltered:
+    problem = posed(*arguments)
+    lag = min(lag, len(problem.observations))
+
+    def compute(differentiable: bool, problem: Problem) -> tuple[Any, Array]:
+        ((spread, _), means, covs, oldest), status = follow(_OLDEST, differentiable, *series_of(problem, lag))
+        last = means.lagged, jax.vmap(spread.lagged_cov)(shifted(spread.lagged, spread.as_lagged()))
+        moments = jax.tree.map(lambda early, late: jnp.concatenate([early[lag:], late]), (oldest, covs), last)
+        return answered(status, moments, means.total), status
+
+    ((mean, cov), log_likelihood), status = with_twin(compute)(problem)
+    return GaussianFiltered(mean, cov, log_likelihood, status)

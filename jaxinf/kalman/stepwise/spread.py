@@ -1,0 +1,122 @@
+"""The covariance of a belief: a factor for its value, and beside it what a factor cannot hold."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.status import Check
+from jaxinf.gaussian import TimeVarying
+from jaxinf.gaussian.flat import mapped, moved
+from jaxinf.kalman.model import LinearGaussianSSM, factorized, is_varying
+from jaxinf.kalman.start import resolved
+from jaxinf.linalg.factor import Factor
+from jaxinf.linalg.matrix import product, symmetric_part
+
+
+class Lagged(NamedTuple):
+    """Earlier states, oldest first, in the terms of `Spread`. Each is its mean + loadings u + w + flat δ."""
+
+    loadings: Float[Array, "lag state state"]
+    cov: Float[Array, "lag state state"]  # of w
+    slack: Float[Array, "lag state state"]  # Cov(w, s)
+    flat: Float[Array, "lag state diffuse"] | None
+
+
+class Spread(NamedTuple):
+    """x = mean + loadings u + s + flat δ, with u as in `factor`, and a flat prior on δ.
+
+    A factor is not a differentiable function of a singular covariance. So the filter keeps `slack`, the
+    covariance of s, at zero, and lets it carry the derivatives that the loadings do not.
+    """
+
+    factor: Factor
+    slack: Float[Array, "state state"]
+    flat: Float[Array, "state diffuse"] | None
+    lagged: Lagged | None = None
+
+    def cov(self) -> Float[Array, "state state"]:
+        """The covariance, with an infinite variance and no covariances for a coordinate that is diffuse."""
+        cov = self.factor.cov() + symmetric_part(self.slack)
+        if self.flat is None:
+            return cov
+        diffuse = (self.flat != 0).any(1)
+        return jnp.where(diffuse[:, None] | diffuse[None], np.diag(np.full(len(cov), np.inf, cov.dtype)), cov)
+
+    def lag(self) -> int:
+        """The number of earlier states."""
+        return 0 if self.lagged is None else len(self.lagged.cov)
+
+    def lagged_cov(self, lagged: Lagged) -> Float[Array, "state state"]:
+        """The covariance of one earlier state."""
+        return Spread(Factor(lagged.loadings, self.factor.variances), lagged.cov, lagged.flat).cov()
+
+    def through(self, conditional: Any, is_transition: bool = False) -> "Spread":
+        """The spread of what a conditional makes of x, only to be read: its noise goes into `slack`."""
+        matrix = conditional.matrix
+        slack = product(product(matrix, self.slack), matrix.T) + conditional.cov.matrix
+        flat = None if self.flat is None else flat_through(matrix, self.flat, is_transition)
+        return Spread(self.factor.mapped(matrix), slack, flat)
+
+    def as_lagged(self) -> Lagged:
+        """x itself, as one of the earlier states."""
+        return Lagged(self.factor.loadings, self.slack, self.slack, self.flat)
+
+
+class Noise(NamedTuple):
+    """A covariance of the model twice: a factor for values, and the matrix for derivatives."""
+
+    factor: Factor
+    matrix: Array
+
+    @classmethod
+    def none(cls, size: int, dtype: np.dtype) -> "Noise":
+        """A covariance of zero."""
+        return cls(Factor(jnp.eye(size, dtype=dtype), jnp.zeros(size, dtype)), jnp.zeros((size, size), dtype))
+
+
+def with_noises(model: LinearGaussianSSM, inputs: Array | None) -> tuple[LinearGaussianSSM, list[Check]]:
+    """The model with a Gaussian start and a `Noise` in place of each covariance, and its checks."""
+
+    def paired(part: Any, factored: Any) -> Any:
+        if is_varying(part.cov):
+            return dataclasses.replace(part, cov=TimeVarying(Noise(factored.cov.values, part.cov.values)))
+        return dataclasses.replace(part, cov=Noise(factored.cov, part.cov))
+
+    factored, checks = factorized(*lax.stop_gradient((model, inputs)))
+    parts = resolved(model, inputs)[0], model.transition, model.emission
+    return LinearGaussianSSM(*map(paired, parts, vars(factored).values())), checks
+
+
+def first_spread(cov: Noise, flat: np.ndarray, lag: int) -> Spread:
+    """The spread of the first state, which also stands in for the `lag` states before it."""
+    columns = jnp.asarray(np.eye(len(flat), dtype=cov.matrix.dtype)[:, flat]) if flat.any() else None
+    spread = Spread(cov.factor, change(symmetric_part(cov.matrix)), columns)
+    return spread._replace(lagged=repeated(spread.as_lagged(), lag))
+
+
+def repeated(tree: Any, lag: int) -> Any:
+    """`lag` copies along a first axis, or None for none."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (lag, *leaf.shape)), tree) if lag else None
+
+
+def shifted(earlier: Any, latest: Any) -> Any:
+    """The earlier values without the oldest, and then the latest."""
+    if earlier is None:
+        return None
+    return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), earlier, latest)
+
+
+def change(value: Array) -> Array:
+    """Zero, with the derivatives of `value`."""
+    return value - lax.stop_gradient(value)
+
+
+def flat_through(matrix: Array, flat: Array, is_transition: bool) -> Array:
+    """matrix @ flat, with zeros where the terms cancel. A zero keeps its derivatives."""
+    values = (moved if is_transition else mapped)(*lax.stop_gradient((matrix, flat)))
+    return values + change(product(matrix, flat))
