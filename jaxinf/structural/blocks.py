@@ -135,7 +135,7 @@ def integrated_noise(interval: Any, axes: int) -> Any:
     `interval` ends in two axes of length one.
     """
     of_position, between, of_velocity = (
-        np.kron(entries, np.eye(axes)).astype(interval.dtype)[(None,) * (interval.ndim - 2)]
+        np.kron(np.array(entries, float), np.eye(axes)).astype(interval.dtype)[(None,) * (interval.ndim - 2)]
         for entries in ([[1 / 3, 0], [0, 0]], [[0, 1 / 2], [1 / 2, 0]], [[0, 0], [0, 1]])
     )
     return interval * (of_velocity + interval * (between + interval * of_position))

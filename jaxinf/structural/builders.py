@@ -139,7 +139,7 @@ def _variances(shape: tuple[int, ...], dtype: np.dtype | None = None, **given: A
             because = f"dimensions is {shape[0]}" if shape else "it is one variance"
             expect_shape(array, name, shape, because)
         if not isinstance(array, jax.core.Tracer):
-            value = np.asarray(array)
+            value: Any = np.asarray(array)
             message = f"{name} is negative, NaN or infinite"
             _expect(Check((value >= 0) & (value < np.inf), Status.INVALID_TRANSITION, message))
     # A negative variance could hide in a sum.

@@ -114,7 +114,7 @@ def _start(blocks: tuple[Block, ...]) -> Diffuse | Stationary:
 def _expect_summable(*terms: StructuralSSM) -> None:
     for term in terms:
         extras = [(part.bias, part.input_matrix) for part in (term.transition, term.emission)]
-        same_start = jax.tree.structure(term.initial) == jax.tree.structure(_start(term.blocks))
+        same_start = len({jax.tree.structure(start) for start in (term.initial, _start(term.blocks))}) == 1
         if jax.tree.leaves(extras) or not same_start or any(map(is_varying, vars(term.emission).values())):
             raise ValueError(
                 "a term has a start, a bias or sensors of its own: add first, then replace those"
