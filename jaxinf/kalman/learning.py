@@ -1,7 +1,7 @@
 """The linear-Gaussian model as a family to fit."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
+from jaxinf.kalman.learning_floor import floored, whole
 from jaxinf.kalman.learning_regressions import expectations, maximized, regression_of, regressions
 from jaxinf.kalman.learning_start import initialized
 from jaxinf.kalman.learning_variational import variational
@@ -24,6 +25,8 @@ from jaxinf.learning.sequences import Sequences
 
 class LinearGaussianFamily(Family):
     """See `Family`."""
+
+    em_crawls = True
 
     def prepared(self, model: LinearGaussianSSM, data: Sequences, dtype: np.dtype) -> LinearGaussianSSM:
         arrays = as_arrays(model, observations=np.zeros((), dtype))[0]
@@ -50,7 +53,7 @@ class LinearGaussianFamily(Family):
         return factorized(plain)[1] + data_checks(observations, inputs)
 
     def log_likelihood(self, model: LinearGaussianSSM, observations: Array, inputs: Array | None) -> Array:
-        return inference.log_likelihood(model, observations, inputs=inputs)
+        return inference.log_likelihood(whole(model), observations, inputs=inputs)
 
     def prior_kinds(self, model: LinearGaussianSSM) -> Mapping[str, type[Prior]]:
         names = regressions(model)
@@ -72,6 +75,9 @@ class LinearGaussianFamily(Family):
         for name, found in moments.items():
             fitted = maximized(problem, fitted, name, found)
         return Step(log_likelihood + problem.log_prior(model), fitted)
+
+    def bounded(self, problem: Problem) -> tuple[Problem, Callable[[Any], Any]]:
+        return floored(problem)
 
     def variational(self, problem: Problem) -> Variational:
         return variational(problem)

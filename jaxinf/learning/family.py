@@ -57,6 +57,9 @@ class Problem:
 class Family(abc.ABC):
     """A kind of model. Instances are static arguments, so they hold no arrays."""
 
+    # Whether EM's steps can vanish short of the maximum, as they do where a variance tends to zero.
+    em_crawls = False
+
     @abc.abstractmethod
     def prepared(self, model: Any, data: Sequences, dtype: np.dtype) -> Any:
         """The model as arrays of that dtype in full shapes. Raises `ValueError` unless it fits the data."""
@@ -84,6 +87,10 @@ class Family(abc.ABC):
     def em_step(self, problem: Problem, model: Any) -> Step:
         """One iteration from `model`. The driver shortens a step that turns out not to gain."""
         raise NotImplementedError
+
+    def bounded(self, problem: Problem) -> tuple[Problem, Callable[[Any], Any]]:
+        """The problem without the poles that a gradient method would find, and the way back from its models."""
+        return problem, lambda same: same
 
     def variational(self, problem: Problem) -> Variational:
         """The iteration of variational Bayes."""

@@ -1,0 +1,103 @@
+"""The methods that iterate E-steps and M-steps."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxinf._core.arguments import as_count
+from jaxinf._core.records import record, static
+from jaxinf.learning.acceleration import Accelerator
+from jaxinf.learning.driver import Climb, climb
+from jaxinf.learning.family import Problem
+from jaxinf.learning.gradient import Gradient
+from jaxinf.learning.methods import Method
+from jaxinf.learning.results import Fit
+
+STEPS_BEFORE_GRADIENT = 20
+
+
+@record
+class EM(Method):
+    """Expectation-maximisation, for maximum likelihood or, with a prior, the maximum a posteriori.
+
+    Args:
+        max_iterations: the most passes over the data.
+        tolerance: in nats. The fit ends when a run of iterations, longer for a slower fit, has together
+            gained less than this, or than the objective's rounding error.
+        accelerate: whether to extrapolate after the first ten iterations. A trial that loses is discarded.
+
+    Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.1 and 13.3.2.
+    """
+
+    max_iterations: int = static(default=5000)
+    tolerance: Any = 1e-9
+    accelerate: bool = static(default=True)
+
+    def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
+        if not problem.family.has_em(problem):
+            raise ValueError(
+                "this model has no EM step for what is to be learnt: use method=jaxinf.Gradient()"
+            )
+        most = as_count(self.max_iterations, "max_iterations")
+        learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
+        accelerator = Accelerator(problem.patterns) if self.accelerate and learns else None
+        hands_over = self.accelerate and learns and problem.family.em_crawls and most > STEPS_BEFORE_GRADIENT
+        own = dataclasses.replace(self, max_iterations=STEPS_BEFORE_GRADIENT) if hands_over else self
+        step = functools.partial(problem.family.em_step, problem)
+        ended = _climb(own, problem, step, problem.model, None if hands_over else accelerator, progress)
+        fit = _fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
+        if not hands_over:
+            return fit
+        rest = Gradient(max_iterations=most - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
+        problem, restored = problem.family.bounded(dataclasses.replace(problem, model=fit.model))
+        found = rest.run(problem, key, progress)
+        return _joined(fit, dataclasses.replace(found, model=restored(found.model)))
+
+
+@record
+class VariationalBayes(Method):
+    """A posterior over the parameters that is independent of the states, by maximising a lower bound.
+
+    Args:
+        max_iterations, tolerance: as for `EM`.
+
+    Reference: M. Beal, Variational Algorithms for Approximate Bayesian Inference, 2003, chapters 3 and 5.
+    """
+
+    max_iterations: int = static(default=5000)
+    tolerance: Any = 1e-6
+
+    def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
+        start, step, finish = problem.family.variational(problem)
+        ended = _climb(self, problem, step, start, None, progress)
+        model, posterior = finish(ended.state)
+        return _fit(ended, model, problem.log_likelihood(model), posterior=posterior)
+
+
+def _climb(method: Any, problem: Problem, step: Any, start: Any, accelerator: Any, progress: bool) -> Climb:
+    return climb(
+        step,
+        start,
+        size=problem.data.observed_steps(),
+        max_iterations=as_count(method.max_iterations, "max_iterations"),
+        tolerance=jnp.asarray(method.tolerance, problem.data.groups[0].observations.dtype),
+        accelerator=accelerator,
+        progress=progress,
+    )
+
+
+def _joined(first: Fit, second: Fit) -> Fit:
+    """The fit that went on from where another ended."""
+    steps = jnp.arange(len(first.history) + len(second.history) - 1, dtype=jnp.int32)
+    earlier = jnp.take(first.history, steps, mode="clip")
+    later = jnp.take(second.history, steps - first.iterations, mode="clip")
+    history = jnp.where(steps < first.iterations, earlier, later)
+    return dataclasses.replace(second, history=history, iterations=first.iterations + second.iterations)
+
+
+def _fit(ended: Climb, model: Any, log_likelihood: Any, **more: Any) -> Fit:
+    objective, _, unvisited, collapsed = ended.step
+    course = ended.history, ended.iterations, ended.status
+    return Fit(model, log_likelihood, objective, *course, unvisited=unvisited, collapsed=collapsed, **more)
