@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
-from jaxinf.kalman.learning_floor import floored, whole
+from jaxinf.kalman.learning_floor import away_from_poles, whole
 from jaxinf.kalman.learning_regressions import expectations, maximized, regression_of, regressions
 from jaxinf.kalman.learning_start import initialized
 from jaxinf.kalman.learning_variational import variational
@@ -20,6 +20,7 @@ from jaxinf.learning.family import Family, Problem, Step, Variational
 from jaxinf.learning.names import named_leaves, part
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
+from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Sequences
 
 
@@ -70,14 +71,14 @@ class LinearGaussianFamily(Family):
         return all(p.is_fixed or name.rpartition(".")[0] in parts for name, p in problem.patterns.items())
 
     def em_step(self, problem: Problem, model: LinearGaussianSSM) -> Step:
-        log_likelihood, moments = expectations(model, problem.data)
+        log_likelihood, moments = expectations(model, problem.data, lambda m, *data: (whole(m), *data))
         fitted = model
         for name, found in moments.items():
             fitted = maximized(problem, fitted, name, found)
         return Step(log_likelihood + problem.log_prior(model), fitted)
 
-    def bounded(self, problem: Problem) -> tuple[Problem, Callable[[Any], Any]]:
-        return floored(problem)
+    def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        return away_from_poles(problem, run)
 
     def variational(self, problem: Problem) -> Variational:
         return variational(problem)

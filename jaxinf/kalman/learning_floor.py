@@ -1,4 +1,4 @@
-"""A floor under the initial covariance, where the likelihood would otherwise have no maximum.
+"""A floor under the initial covariance, for fits whose likelihood has a pole.
 
 With no more sequences than sensors, the initial mean can match every first observation in some direction,
 and a variance of zero there has infinite likelihood. Holding `initial.cov` would not help, since a change of
@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,63 +19,95 @@ from jaxinf.kalman.model import LinearGaussianSSM, is_varying
 from jaxinf.learning.family import Problem
 from jaxinf.learning.names import named_leaves, part, with_leaves
 from jaxinf.learning.regression import inverse_root
+from jaxinf.learning.results import Fit
 
-# The floor starts this far below the gathered noise, and below the covariance that it supports.
-SHARE_OF_NOISE = 1e-3
-SHARE_OF_START = 1 / 64
+# The first attempt has a floor so low that only a fit on its way to the pole rests on it.
+FIRST_ATTEMPT = 1e-5
+# The share of the first observation's variance that the floor then provides.
+RESTING = 0.05
 
 
 @record
 class Floored(LinearGaussianSSM):
     """A model whose initial covariance is only the part above the floor."""
 
-    shares: Array  # one number, or zero for a coordinate that is known at first
+    shares: Array  # one number, but zero for a coordinate that is known at first
 
 
-def _name(model: Any) -> str | None:
-    return next(
-        (name for name in named_leaves(model) if name.startswith("initial") and name.endswith(".cov")), None
-    )
+def _name(model: Any) -> str:
+    names = (name for name in named_leaves(model) if name.startswith("initial") and name.endswith(".cov"))
+    return next(names, "")
+
+
+def _first(parameter: Any) -> Array:
+    return parameter.values[0] if is_varying(parameter) else parameter
+
+
+def _mapped(matrix: Array, cov: Array) -> Array:
+    return einsum("ia,ab,jb->ij", matrix, cov, matrix)
 
 
 def _gathered(model: Any) -> Array:
     """The noise that builds up in as many steps as the state has coordinates."""
-    matrix, noise = (
-        p.values[0] if is_varying(p) else p for p in (model.transition.matrix, model.transition.cov)
-    )
-    total = lax.fori_loop(
-        1, len(noise), lambda _, total: einsum("ia,ab,jb->ij", matrix, total, matrix) + noise, noise
-    )
+    matrix, noise = _first(model.transition.matrix), _first(model.transition.cov)
+    total = lax.fori_loop(1, len(noise), lambda _, total: _mapped(matrix, total) + noise, noise)
     return (total + total.T) / 2
+
+
+def _multiple(cov: Array, of: Array) -> Array:
+    """At least the largest ratio of two covariances in any direction."""
+    return jnp.trace(_mapped(inverse_root(of)[0], cov))
 
 
 def whole(model: Any) -> Any:
     """The model that a `Floored` one stands for."""
     if not isinstance(model, Floored):
         return model
-    name = str(_name(model))
-    cov, plain = part(model, name), LinearGaussianSSM(model.initial, model.transition, model.emission)
-    return with_leaves(plain, {name: cov + model.shares * _gathered(model)})
+    plain, name = LinearGaussianSSM(model.initial, model.transition, model.emission), _name(model)
+    return with_leaves(plain, {name: part(model, name) + model.shares * _gathered(model)})
 
 
-def floored(problem: Problem) -> tuple[Problem, Callable[[Any], Any]]:
-    """See `Family.bounded`."""
-    model, name = problem.model, _name(problem.model)
-    too_few = len(problem.data) <= problem.data.groups[0].observations.shape[2]
-    if (
-        name is None
-        or not too_few
-        or not problem.patterns[name].is_free
-        or {name, name[:-4]} & set(problem.priors)
-    ):
-        return problem, lambda same: same
-    cov = part(model, name)
-    gathered, whiten = _gathered(model), inverse_root(cov)[0]
-    share = jnp.minimum(SHARE_OF_NOISE, SHARE_OF_START / einsum("ai,ij,aj->", whiten, gathered, whiten))
-    uncertain = jnp.diagonal(cov) > 0
-    shares = jnp.where(uncertain[:, None] & uncertain[None], share, 0)
-    above = with_leaves(model, {name: cov - shares * gathered})
-    start = Floored(above.initial, above.transition, above.emission, shares)
-    return dataclasses.replace(problem, model=start), lambda found: dataclasses.replace(
-        model, **vars(whole(found))
+def _has_pole(problem: Problem) -> bool:
+    name, noise = _name(problem.model), problem.patterns.get("emission.cov")
+    return (
+        not isinstance(problem.model, Floored)
+        and len(problem.data) <= problem.data.groups[0].observations.shape[2]
+        and bool(name)
+        and problem.patterns[name].is_free
+        and not (noise is None or noise.is_fixed)
+        and not any(prior.startswith(("initial", "emission")) for prior in problem.priors)
     )
+
+
+def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+    """The maximum of the likelihood if there is one, and else the maximum above a floor."""
+    if not _has_pole(problem):
+        return run(problem)
+    model, name = problem.model, _name(problem.model)
+    cov, gathered = part(model, name), _gathered(model)
+    uncertain = jnp.diagonal(cov) > 0
+    highest = jnp.where(
+        uncertain[:, None] & uncertain[None], jnp.minimum(1, 0.5 / _multiple(gathered, cov)), 0
+    )
+
+    @jax.jit
+    def attempt(height: Array) -> tuple[Fit, Array]:
+        above = with_leaves(model, {name: cov - height * highest * gathered})
+        fit = run(
+            dataclasses.replace(
+                problem, model=Floored(above.initial, above.transition, above.emission, height * highest)
+            )
+        )
+        found, sensors = whole(fit.model), _first(fit.model.emission.matrix)
+        floor = _mapped(sensors, fit.model.shares * _gathered(found))
+        rests = _multiple(floor, _mapped(sensors, part(found, name)) + found.emission.cov) > RESTING
+        return dataclasses.replace(fit, model=dataclasses.replace(model, **vars(found))), rests
+
+    def again(state: tuple[Array, Fit, Array]) -> tuple[Array, Fit, Array]:
+        height = jnp.where(state[0] == 0, FIRST_ATTEMPT, 1).astype(cov.dtype)
+        fit, rests = attempt(height)
+        return height, fit, rests & (height < 1)
+
+    zero = jnp.zeros((), cov.dtype)
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(attempt, zero)[0])
+    return lax.while_loop(lambda state: state[2], again, (zero, blank, jnp.bool(True)))[1]

@@ -42,18 +42,21 @@ class EM(Method):
             )
         most = as_count(self.max_iterations, "max_iterations")
         learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
-        accelerator = Accelerator(problem.patterns) if self.accelerate and learns else None
-        hands_over = self.accelerate and learns and problem.family.em_crawls and most > STEPS_BEFORE_GRADIENT
-        own = dataclasses.replace(self, max_iterations=STEPS_BEFORE_GRADIENT) if hands_over else self
+        accelerates = self.accelerate and learns
+        if not (accelerates and problem.family.em_crawls and most > STEPS_BEFORE_GRADIENT):
+            return self._iterated(problem, Accelerator(problem.patterns) if accelerates else None, progress)
+
+        def in_two_stages(problem: Problem) -> Fit:
+            first = EM(STEPS_BEFORE_GRADIENT, self.tolerance)._iterated(problem, None, progress)
+            rest = Gradient(max_iterations=most - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
+            return _joined(first, rest.run(dataclasses.replace(problem, model=first.model), key, progress))
+
+        return problem.family.away_from_poles(problem, in_two_stages)
+
+    def _iterated(self, problem: Problem, accelerator: Accelerator | None, progress: bool) -> Fit:
         step = functools.partial(problem.family.em_step, problem)
-        ended = _climb(own, problem, step, problem.model, None if hands_over else accelerator, progress)
-        fit = _fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
-        if not hands_over:
-            return fit
-        rest = Gradient(max_iterations=most - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
-        problem, restored = problem.family.bounded(dataclasses.replace(problem, model=fit.model))
-        found = rest.run(problem, key, progress)
-        return _joined(fit, dataclasses.replace(found, model=restored(found.model)))
+        ended = _climb(self, problem, step, problem.model, accelerator, progress)
+        return _fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
 
 
 @record

@@ -14,6 +14,7 @@ from jaxinf._core.status import Check
 from jaxinf.learning.names import part
 from jaxinf.learning.patterns import Patterns
 from jaxinf.learning.priors import Prior
+from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Sequences
 
 
@@ -88,9 +89,9 @@ class Family(abc.ABC):
         """One iteration from `model`. The driver shortens a step that turns out not to gain."""
         raise NotImplementedError
 
-    def bounded(self, problem: Problem) -> tuple[Problem, Callable[[Any], Any]]:
-        """The problem without the poles that a gradient method would find, and the way back from its models."""
-        return problem, lambda same: same
+    def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        """`run(problem)`, kept from the points of infinite likelihood that a gradient method would find."""
+        return run(problem)
 
     def variational(self, problem: Problem) -> Variational:
         """The iteration of variational Bayes."""
