@@ -14,9 +14,10 @@ from jaxinf._core.maths import constant_unless, select
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.learning.built import BuiltProblem, underlying
+from jaxinf.learning.em import VariationalBayes
 from jaxinf.learning.family import Family, Problem
 from jaxinf.learning.implicit import Maximum, as_function_of, without_derivative
-from jaxinf.learning.methods import Method, VariationalBayes
+from jaxinf.learning.methods import Method
 from jaxinf.learning.patterns import Patterns
 from jaxinf.learning.posing import checks, given_shapes, in_shapes, with_patterns
 from jaxinf.learning.results import Fit
