@@ -23,7 +23,9 @@ class LinearGaussianSSM:
     """x[0] ~ initial, x[t] ~ transition(x[t − 1], inputs[t]), y[t] ~ emission(x[t], inputs[t]).
 
     The prior is on the first observed state, so T observations have T − 1 transitions. Any covariance may
-    be singular. Reference: Bishop, Pattern Recognition and Machine Learning, section 13.3.
+    be singular. `initial` is a `Gaussian`, `Stationary` or `Diffuse`.
+
+    Reference: Bishop, Pattern Recognition and Machine Learning, section 13.3.
 
     >>> import jaxinf as ji
     >>> level = ji.LinearGaussianSSM(
@@ -35,7 +37,7 @@ class LinearGaussianSSM:
     2.000
     """
 
-    initial: Any  # a `Gaussian`, `Diffuse` or `Stationary`
+    initial: Any
     transition: LinearGaussian
     emission: LinearGaussian
 

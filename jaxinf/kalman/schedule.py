@@ -19,7 +19,8 @@ from jaxinf.kalman.model import (
     is_varying,
     shaping_covariances,
 )
-from jaxinf.kalman.tasks import Outcome, Passes, Task, answered, expanded, perform
+from jaxinf.kalman.survey import may_be_faint
+from jaxinf.kalman.tasks import Outcome, Passes, Task, answered, expanded, is_faint, perform
 from jaxinf.linalg.matrix import SMALL
 
 # From this size, first touching a table with a covariance for each step costs more than filling it.
@@ -83,10 +84,13 @@ def _batch_on_cpu(task: Task, batched: tuple[Problem, ...]) -> Function:
     def by_gaps(problem: Problem) -> Outcome:
         if any(leaf.size == 0 for leaf in jax.tree.leaves(problem)):
             return apart(problem)
-        if not flags.observations:
+        if not flags.observations and not may_be_faint(problem):
             return together(problem)
-        missing = jnp.isnan(problem.observations)
-        return lax.cond(jnp.all(missing == missing[:1]), together, apart, problem)
+        missing = jnp.isnan(problem.observations if flags.observations else problem.observations[None])
+        shared = jnp.all(missing == missing[:1])
+        if may_be_faint(problem):
+            shared &= ~is_faint(problem, ~missing[0])
+        return lax.cond(shared, together, apart, problem)
 
     return by_gaps
 

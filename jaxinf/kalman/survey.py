@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jaxinf._core.loop import at, put
 from jaxinf.gaussian.flat import Flat, eliminate, moved
-from jaxinf.kalman.model import Problem, in_force, split_by_time, unless_padding, up_to_last
+from jaxinf.kalman.model import Problem, in_force, is_varying, split_by_time, unless_padding, up_to_last
+from jaxinf.linalg.matrix import apply, product
 
 
 class Survey(NamedTuple):
@@ -21,6 +22,16 @@ class Survey(NamedTuple):
     unseen: Array  # and on the others
     spends: Array  # for each step, the observed coordinates that determine one
     undetermined: Array  # for each step, the state's coordinates that are still flat after it
+    determined_at: Array  # the last step that determines a source
+    faint: Array  # whether some source is first seen so faintly that its estimate is wild
+
+
+def may_be_faint(problem: Problem) -> bool:
+    """False where the shapes rule out a `Survey.faint` that matters: one steady sensor of two sources."""
+    if problem.flat is None:
+        return False
+    matrices = problem.model.transition.matrix, problem.model.emission.matrix
+    return problem.flat.shape[1] > 2 or problem.observations.shape[-1] > 1 or any(map(is_varying, matrices))
 
 
 def survey(problem: Problem, observed: Array, forecasts: bool) -> Survey:
@@ -30,21 +41,24 @@ def survey(problem: Problem, observed: Array, forecasts: bool) -> Survey:
     constant, moments = split_by_time(problem, None if forecasts else up_to_last(observed))
     no_finite_part = jnp.zeros((m + n, 0), dtype), jnp.zeros(m + n, dtype)
 
+    strongest = _largest_entries(problem.model.emission.matrix)
+
     def step(t: Array, loadings: Array, found: Any) -> tuple[Array, Any]:
-        (origin, spent, tables), moment = found, at(moments, t)
+        (origin, spent, tables, last, faint), moment = found, at(moments, t)
         transition, emission = in_force(constant, moment)
         result = eliminate(Flat(loadings, origin), emission.matrix, at(observed, t), *no_finite_part)
         (left, origin), spends = result.left, result.weights[:m] != 0
+        noise = apply(strongest**2, transition.cov.diagonal()) + emission.cov.diagonal()
+        faint |= _is_wild(product(strongest, jnp.abs(result.coefficients[m:, :m])), jnp.sqrt(noise))
         tables = put(tables, t, (spends.any(1), (left != 0).any(1)))
-        found = origin, spent | spends.any(0), tables
+        found = origin, spent | spends.any(0), tables, jnp.where(spends.any(), t, last), faint
         return unless_padding(moment, moved(transition.matrix, left)), found
 
     tables = jnp.zeros((steps, m), bool), jnp.zeros((steps, n), bool)
-    origin, spent, tables = _while_flat(
-        step, steps, problem.flat, (problem.flat, jnp.zeros(count, bool), tables)
-    )
+    first = problem.flat, jnp.zeros(count, bool), tables, jnp.int32(0), jnp.bool(False)
+    origin, spent, tables, last, faint = _while_flat(step, steps, problem.flat, first)
     seen = jnp.where(spent.all(), problem.flat, jnp.where(spent[None], origin, 0))
-    return Survey(seen, jnp.where(spent[None], 0, origin), *tables)
+    return Survey(seen, jnp.where(spent[None], 0, origin), tables[0], tables[1], last, faint)
 
 
 def reached(problem: Problem, loadings: Array) -> Array:
@@ -58,6 +72,20 @@ def reached(problem: Problem, loadings: Array) -> Array:
         return later / jnp.where(largest == 0, 1, largest), put(table, t, (loadings != 0).any(1))
 
     return _while_flat(step, steps, loadings, jnp.zeros((steps, len(loadings)), bool))
+
+
+def _is_wild(leverage: Array, deviations: Array) -> Array:
+    """Whether one sensor's noise moves the terms of a sensor's prediction by far more than its noise."""
+    limit = float(jnp.finfo(leverage.dtype).eps) ** (-1 / 3)
+    return jnp.any((leverage * deviations[None] > limit * deviations[:, None]) & (deviations[:, None] > 0))
+
+
+def _largest_entries(matrix: Any) -> Array:
+    if not is_varying(matrix):
+        return jnp.abs(matrix)
+    # A loop, since a kernel cannot hold a long reduction.
+    start = jnp.zeros_like(matrix.values[0])
+    return lax.scan(lambda most, now: (jnp.maximum(most, jnp.abs(now)), None), start, matrix.values)[0]
 
 
 def _while_flat(step: Callable[[Array, Array, Any], Any], steps: int, loadings: Array, found: Any) -> Any:

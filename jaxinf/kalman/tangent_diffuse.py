@@ -39,12 +39,11 @@ class _Regression(NamedTuple):
 
 
 class _Basis(NamedTuple):
-    """Coordinates z for δ, of which the k-th is determined by the k-th observation that determines any."""
+    """Coordinates z for δ, of which the first k are determined once k flat sources are."""
 
-    directions: Array  # δ = Σ directions[k] (mixing z)[k], where the sum ends at the number determined
-    mixing: Array
+    columns: Array  # δ = columns z
     row_space: Array  # orthonormal rows, of which the first k span what the first k observations see
-    log_volume: Array  # of z, for a unit volume of the part of δ that is determined
+    log_volume: Array  # of z, for a unit of the part of δ that is determined, up to a constant
 
 
 def log_likelihood(problem: Problem, guide: Guide) -> Array:
@@ -59,7 +58,7 @@ def log_likelihood(problem: Problem, guide: Guide) -> Array:
 def filtered(problem: Problem, guide: Guide) -> tuple[Array, Array]:
     """The filtered means and covariances. Those of undetermined coordinates are finite and arbitrary."""
     fit = _regression(problem, guide, True, filtered_moments)
-    basis = _basis(fit, guide)
+    basis = _basis(fit, guide, at_each_step=True)
     sums = (jnp.cumsum(term, 0) for term in _terms(fit, basis, guide))
     shifts, roots, _ = jax.vmap(_posterior, (None, 0, 0, 0))(basis, *sums)
     (means, covs), spread = fit.moments, einsum("tiq,tqk->tik", fit.response, roots)
@@ -103,17 +102,31 @@ def _regression(
     return _Regression(steps, values, design, response, jnp.sqrt(variances))
 
 
-def _basis(fit: _Regression, guide: Guide) -> _Basis:
+def _basis(fit: _Regression, guide: Guide, at_each_step: bool = False) -> _Basis:
     assert guide.spends is not None
-    count, spends = len(fit.scales), guide.spends.ravel()
-    used = jnp.arange(count) < spends.sum()
-    rows = jnp.where(used[:, None], fit.design.reshape(-1, count)[jnp.nonzero(spends, size=count)], 0)
-    # In the units of δ the rows may be all but parallel. Those units matter only if some of it stays flat.
-    both = jnp.stack([rows * fit.scales[None], rows])
-    (scaled, plain), (lower, plain_lower) = jax.vmap(_orthonormalized)(both)
-    log_volume = jnp.log(jnp.where(used.all(), jnp.diag(lower) / fit.scales, jnp.diag(plain_lower))).sum()
-    mixing = solve_triangular(lower, jnp.eye(count, dtype=rows.dtype), lower=True)
-    return _Basis(scaled * fit.scales[None], mixing, plain, log_volume)
+    count, spends, dtype = len(fit.scales), guide.spends.ravel(), fit.scales.dtype
+    used, identity = jnp.arange(count) < spends.sum(), jnp.eye(count, dtype=dtype)
+    design = fit.design.reshape(-1, count)
+    rows = jnp.where(used[:, None], design[jnp.nonzero(spends, size=count)], 0)
+
+    # Any coordinates give the same function, so these are constants that keep the normal equations accurate:
+    # white over the whole series, or for the filter over its first steps, unless those are nearly dependent.
+    scaled, lower = _orthonormalized(lax.stop_gradient(rows) * fit.scales[None])
+    directions = scaled * fit.scales[None]
+    whole = lax.stop_gradient(design * jnp.sqrt(fit.steps.precisions).reshape(-1, 1))
+    mixing = solve_triangular(_orthonormalized(matmul(directions, whole.T))[1], identity, lower=True).T
+    if at_each_step:
+        early = solve_triangular(lower, identity, lower=True)
+        norms = jnp.abs(lower).sum(1)
+        distinct = jnp.all(jnp.abs(early) * norms[None] < float(jnp.finfo(dtype).eps) ** (-1 / 4))
+        mixing = jnp.where(distinct, early, mixing)
+
+    # Where the likelihood leaves no source flat, the volume is a constant.
+    row_space = _orthonormalized(rows if at_each_step else jnp.where(used.all(), identity, rows))[0]
+    overlap = jnp.where(used[:, None] & used[None] & ~used.all(), matmul(row_space, directions.T), identity)
+    return _Basis(
+        matmul(directions.T, mixing), row_space, -jnp.log(jnp.diag(_orthonormalized(overlap)[1])).sum()
+    )
 
 
 def _orthonormalized(rows: Array) -> tuple[Array, Array]:
@@ -131,7 +144,7 @@ def _orthonormalized(rows: Array) -> tuple[Array, Array]:
 def _terms(fit: _Regression, basis: _Basis, guide: Guide) -> tuple[Array, Array, Array]:
     """Each step's part of the normal equations in z, and of their rank."""
     assert guide.spends is not None
-    design = matmul(matmul(fit.design, basis.directions.T), basis.mixing)
+    design = matmul(fit.design, basis.columns)
     weighted = design * fit.steps.precisions[..., None]
     information = einsum("tji,tjk->tik", weighted, design)
     return information, -einsum("tji,tj->ti", weighted, fit.steps.innovation), guide.spends.sum(1)
@@ -140,12 +153,11 @@ def _terms(fit: _Regression, basis: _Basis, guide: Guide) -> tuple[Array, Array,
 def _posterior(basis: _Basis, information: Array, pull: Array, rank: Array) -> tuple[Array, Array, Array]:
     """The shortest best δ, a root of its covariance, and the log-determinant of the information in z."""
     used, identity = jnp.arange(len(pull)) < rank, jnp.eye(len(pull), dtype=pull.dtype)
-    lower = jnp.linalg.cholesky(jnp.where(used[:, None] & used[None], information, identity))
+    information = jnp.where(used[:, None] & used[None], information, identity)
+    # At the first steps of a faint start it is singular to rounding, and a NaN would reach every gradient.
+    lower = jnp.linalg.cholesky(information * (1 + 4 * len(pull) * jnp.finfo(pull.dtype).eps * identity))
     whiten = jnp.where(used[:, None], solve_triangular(lower, identity, lower=True), 0)
-    directions, row_space = (
-        jnp.where(used[:, None], rows, 0) for rows in (basis.directions, basis.row_space)
-    )
-    root = matmul(directions.T, matmul(basis.mixing, whiten.T))
+    root, row_space = matmul(basis.columns, whiten.T), jnp.where(used[:, None], basis.row_space, 0)
     shift = matmul(root, matmul(whiten, pull))
     shift = jnp.where(used.all(), shift, matmul(matmul(row_space, shift), row_space))
     return shift, root, 2 * jnp.log(jnp.diag(lower)).sum()

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.maths import select
+from jaxinf._core.members import rarely
 from jaxinf._core.status import Status
-from jaxinf._core.sweep import Schedule, Swept
+from jaxinf._core.sweep import Schedule, Swept, Table
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.gaussian.flat import in_one_lane
 from jaxinf.kalman.backward import run_backward
+from jaxinf.kalman.faint import refit, restarted
 from jaxinf.kalman.forward import Keep, contradicted, run_forward
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.score import run_score
-from jaxinf.kalman.survey import reached, survey
+from jaxinf.kalman.survey import Survey, may_be_faint, reached, survey
 from jaxinf.kalman.tangent import Guide
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import diagonal
@@ -44,15 +47,55 @@ class Passes(NamedTuple):
 
 
 def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array) -> Passes:
-    """Run a task's passes on a problem whose covariances are factors, given the status of its arguments."""
-    keep: Keep = "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
-    spends = undetermined = None
-    if problem.flat is not None and task != "likelihood":
-        # A source that nothing determines is left out, so the backward passes meet none.
-        seen, spends, undetermined = in_one_lane(
-            functools.partial(_surveyed, task), observed.shape[2:], _matrices(problem), observed
+    """Run a task's passes on a problem whose covariances are factors, given the status of its arguments.
+
+    Lanes are not for a problem that `is_faint`.
+    """
+    lanes = observed.shape[2:]
+    careful = not lanes and may_be_faint(problem)
+    if problem.flat is None or (task == "likelihood" and not careful):
+        return _passes(task, schedule, problem, observed, status, None)
+
+    found, undetermined = in_one_lane(functools.partial(_surveyed, task), lanes, _matrices(problem), observed)
+    # A source that nothing determines is left out, so the backward passes meet none.
+    problem = problem._replace(flat=found.seen)
+    if not careful:
+        return _passes(task, schedule, problem, observed, status, found.spends)._replace(
+            undetermined=undetermined
         )
-        problem = problem._replace(flat=seen)
+
+    if task == "filter":
+        passes = _passes(task, schedule, problem, observed, status, None)
+        usual = passes.log_likelihood, (passes.values[0], passes.values[1].by_step())
+        log_likelihood, (means, covs) = rarely(
+            found.faint, lambda: _refiltered(problem, observed, found, usual[1]), usual
+        )
+        passes = passes._replace(values=(means, Table(covs, None)))
+    else:
+        unused = jnp.zeros((), found.seen.dtype), problem.model.initial
+        better, start = rarely(found.faint, lambda: refit(problem, observed, False)[:2], unused)
+        passes = _passes(
+            task, schedule, restarted(problem, start, found.faint), observed, status, found.spends
+        )
+        log_likelihood = jnp.where(found.faint, better, passes.log_likelihood)
+    return passes._replace(log_likelihood=log_likelihood, undetermined=undetermined)
+
+
+def _refiltered(problem: Problem, observed: Array, found: Survey, usual: Any) -> tuple[Array, Any]:
+    log_likelihood, _, moments = refit(problem, observed, True)
+    determined = jnp.arange(len(observed), dtype=jnp.int32) >= found.determined_at
+    return log_likelihood, jax.vmap(select)(determined, moments, usual)
+
+
+def is_faint(problem: Problem, observed: Array) -> Array:
+    """See `Survey.faint`."""
+    return _surveyed("score", _matrices(problem), observed)[0].faint
+
+
+def _passes(
+    task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array, spends: Array | None
+) -> Passes:
+    keep: Keep = "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
     last = forward = run_forward(problem, observed, keep, task in ("filter", "smooth"), schedule)
     log_likelihood = forward.carry.total.sum(0)
     status = jnp.where(status == Status.SUCCESS.value, _verdict(forward, log_likelihood), status)
@@ -67,21 +110,24 @@ def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, s
         last = run_backward(forward, schedule)
         values = (last.outputs if task == "smooth" else forward.kept), last.kept
         values += (spends,) if task == "guide" else ()
-    return Passes(log_likelihood, status, values, forward.complete & last.complete, undetermined)
+    return Passes(log_likelihood, status, values, forward.complete & last.complete)
 
 
 def _matrices(problem: Problem) -> Problem:
     """The problem without the values that a survey ignores, and that may have many lanes."""
-    parts = (LinearGaussian(part.matrix, None) for part in (problem.model.transition, problem.model.emission))
+    parts = (
+        LinearGaussian(part.matrix, part.cov) for part in (problem.model.transition, problem.model.emission)
+    )
     return Problem(LinearGaussianSSM(None, *parts), None, None, problem.flat)  # type: ignore[arg-type]
 
 
-def _surveyed(task: Task, problem: Problem, observed: Array) -> tuple[Array, Array, Array | None]:
+def _surveyed(task: Task, problem: Problem, observed: Array) -> tuple[Survey, Array | None]:
+    """The survey, and the coordinates that are undetermined in the task's moments."""
     problem = problem._replace(observations=observed)
-    found = survey(problem, observed, task != "score")
+    found = survey(problem, observed, task not in ("likelihood", "score"))
     if task == "smooth":
-        return found.seen, found.spends, reached(problem, found.unseen)
-    return found.seen, found.spends, None if task == "score" else found.undetermined
+        return found, reached(problem, found.unseen)
+    return found, found.undetermined if task in ("filter", "guide") else None
 
 
 def expanded(task: Task, passes: Passes) -> Outcome:

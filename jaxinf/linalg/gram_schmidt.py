@@ -43,10 +43,10 @@ def triangularize(
         on_cpu, elsewhere = (functools.partial(_unrolled, wrap) for wrap in (fenced, lambda step: step))
         return lax.platform_dependent(factor, floors, cpu=on_cpu, default=elsewhere)
     if small:
-        return _looped(factor, floors)
+        return triangularize_in_loop(factor, floors)
 
     lower, variances = lax.platform_dependent(
-        factor, floors, cpu=_by_lapack, default=lambda *a: _looped(*a)[0]
+        factor, floors, cpu=_by_lapack, default=lambda *a: triangularize_in_loop(*a)[0]
     )
     first, rest = slice(pivots), slice(pivots, None)
     return Factor(lower[:, first], variances[first]), Factor(lower[rest, rest], variances[rest])
@@ -90,7 +90,9 @@ def _unrolled(wrap: Callable[[Function], Function], factor: Factor, floors: Arra
     return Factor(_unit_lower(jnp.stack(columns, 1)), jnp.stack(pivots)), Factor(rows, factor.variances)
 
 
-def _looped(factor: Factor, floors: Array) -> tuple[Factor, Factor]:
+def triangularize_in_loop(factor: Factor, floors: Array) -> tuple[Factor, Factor]:
+    """`triangularize` in the form that is quickest to compile."""
+
     def project(j: Array, partial: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         rows, floors, found = partial
         column, pivot = _regress(rows, factor.variances, floors, j)
@@ -127,7 +129,9 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
             (diagonal(root) != 0) & _is_negligible(diagonal(root) ** 2, MARGIN * floors)
         )
         return lax.cond(
-            pivoted_on_noise, lambda: _looped(factor, floors)[0], lambda: _from_root(root, absent)
+            pivoted_on_noise,
+            lambda: triangularize_in_loop(factor, floors)[0],
+            lambda: _from_root(root, absent),
         )
 
     return lax.cond(accurate, lambda: _from_root(root, absent), householder)

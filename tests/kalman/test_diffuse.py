@@ -33,6 +33,8 @@ CASES = {
     "a mode that is never seen": case(TREND, [1, 1, 1], [[1, 0, 0], [0, 1, 0]], [1, 2]),
 }
 
+FAINT = case([[1, 0.5, 0], [0, 1, 0.5], [0.2, 0, 1]], [1, 2, 3], [[1e-12, 0, 2e-12], [1, 0.5, 0]], [1, 2])
+
 
 def assert_same_posterior(result, expected, tolerance, every_mean=True):
     infinite = np.isinf(expected["cov"])
@@ -76,6 +78,16 @@ def test_the_units_of_the_state_do_not_matter(name, tolerance):
         "log_likelihood": post.log_likelihood - np.log(units).sum(),
     }
     assert_matches(back, limit(CASES[name], ALL, YS), tolerance)
+
+
+def test_a_faint_first_look_costs_no_digits(tolerance):
+    model = with_start(FAINT, ji.Diffuse())
+    assert_same_posterior(ji.smooth(model, YS), limit(FAINT, ALL, YS), tolerance)
+    filtered, expected = ji.filter(model, YS), filtered_limit(FAINT, ALL, YS)
+    assert_matches({"mean": filtered.mean[4:]}, {"mean": expected["mean"][4:]}, tolerance)
+    assert_matches({"cov": filtered.cov[4:]}, {"cov": expected["cov"][4:]}, tolerance)
+    likelihoods = filtered.log_likelihood, ji.log_likelihood(model, YS)
+    assert_allclose(likelihoods, expected["log_likelihood"], rtol=tolerance)
 
 
 def test_a_rounded_cosine_determines_nothing(tolerance):
@@ -123,10 +135,12 @@ def test_derivatives_of_a_partial_start_with_inputs_and_time_variation(x64):
     assert_trees_close(smoothed, expected, 1e-9)
 
 
-@pytest.mark.parametrize("name", ["dense", "two sensors of one sum", "exact sensors"])
-def test_gradient_and_hessian(name, x64):
+@pytest.mark.parametrize(
+    "model", [CASES["dense"], CASES["two sensors of one sum"], CASES["exact sensors"], FAINT]
+)
+def test_gradient_and_hessian(model, x64):
     # Most directions change which observation is the first to determine something.
-    point = (CASES[name], YS)
+    point = model, YS
     direction = random_like(np.random.default_rng(3), point)
     assert_trees_close(OUR_CURVATURE(point, direction), DENSE_CURVATURE(point, direction), 1e-9)
 
@@ -173,11 +187,14 @@ def test_gradient_of_filtered_moments(x64):
 
 
 def test_batches_with_shared_and_with_different_gaps(x64):
-    model, rng = with_start(CASES["redundant levels"], ji.Diffuse()), np.random.default_rng(5)
-    batched = jax.jit(jax.vmap(lambda ys: ji.smooth(model, ys)))
-    for batch in YS + rng.normal(size=(3, 6, 2)), with_gaps(rng, rng.normal(size=(3, 6, 2)), 0.6):
+    redundant, rng = with_start(CASES["redundant levels"], ji.Diffuse()), np.random.default_rng(5)
+    batched, gaps = jax.jit(jax.vmap(ji.smooth, (None, 0))), with_gaps(rng, rng.normal(size=(3, 6, 2)), 0.6)
+    faint, shared = with_start(FAINT, ji.Diffuse()), YS + rng.normal(size=(3, 6, 2))
+    for model, batch in (faint, shared), (redundant, shared), (redundant, gaps):
         apart = jax.tree.map(lambda *leaves: np.stack(leaves), *(ji.smooth(model, ys) for ys in batch))
-        jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-12, equal_nan=False), batched(batch), apart)
+        jax.tree.map(
+            lambda a, b: assert_allclose(a, b, atol=1e-12, equal_nan=False), batched(model, batch), apart
+        )
 
 
 def test_a_long_seasonal_series_against_statsmodels(tolerance):
