@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
-from jaxinf.kalman.learning_floor import away_from_poles, whole
-from jaxinf.kalman.learning_regressions import expectations, maximized, regression_of, regressions
+from jaxinf.kalman.learning_expectations import expectations
+from jaxinf.kalman.learning_floor import Floored, away_from_poles, whole
+from jaxinf.kalman.learning_regressions import maximized, regression_of, regressions
 from jaxinf.kalman.learning_start import initialized
 from jaxinf.kalman.learning_variational import variational
 from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized, is_varying
@@ -71,7 +72,8 @@ class LinearGaussianFamily(Family):
         return all(p.is_fixed or name.rpartition(".")[0] in parts for name, p in problem.patterns.items())
 
     def em_step(self, problem: Problem, model: LinearGaussianSSM) -> Step:
-        log_likelihood, moments = expectations(model, problem.data, lambda m, *data: (whole(m), *data))
+        widened = (lambda floored, *data: (whole(floored), *data)) if isinstance(model, Floored) else None
+        log_likelihood, moments = expectations(problem, model, widened)
         fitted = model
         for name, found in moments.items():
             fitted = maximized(problem, fitted, name, found)

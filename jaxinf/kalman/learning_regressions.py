@@ -1,11 +1,5 @@
-"""A linear-Gaussian model as three regressions, and their expected statistics.
+"""A linear-Gaussian model as three regressions."""
 
-The statistics of the noise come from the score, and not from differences of smoothed moments: with G the
-gradient in Q, the noise has Σ E[e eᵀ] = n Q + 2 Q G Q (Koopman, 1993). That is exact for singular Q and for
-gaps in single coordinates, and keeps the digits of noise that is far smaller than the state.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,16 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.maths import einsum, matmul
-from jaxinf.kalman import inference
 from jaxinf.kalman.model import LinearGaussianSSM, up_to_last
 from jaxinf.learning.family import Problem
 from jaxinf.learning.gaussian_step import fitted_gaussian
-from jaxinf.learning.moments import Moments, moments_of
+from jaxinf.learning.moments import Moments
 from jaxinf.learning.names import named_leaves, part, with_leaves
 from jaxinf.learning.patterns import FIXED, Kind, Pattern
 from jaxinf.learning.regression import side_by_side
-from jaxinf.learning.sequences import Sequences
 
 COEFFICIENTS = "matrix", "mean", "bias", "input_matrix"
 
@@ -78,48 +69,9 @@ def steps_of(name: str, observations: Array) -> Array:
 
 def regressors_of(model: Any, name: str, states: Array, inputs: Array | None) -> Array:
     """The regressors of one part at each step."""
-    ones = jnp.ones_like(states[:, :1])
-    driving = inputs if inputs is None or name == "emission" else jnp.roll(inputs, -1, 0)
+    ones = jnp.ones_like(states[..., :1])
+    driving = inputs if inputs is None or name == "emission" else jnp.roll(inputs, -1, -2)
     columns: dict[str, Any] = {"matrix": states, "mean": ones, "bias": ones, "input_matrix": driving}
     return jnp.concatenate(
-        [ones[:, :0], *(columns[f.rpartition(".")[2]] for f in regressions(model)[name])], 1
+        [ones[..., :0], *(columns[f.rpartition(".")[2]] for f in regressions(model)[name])], -1
     )
-
-
-def expectations(
-    model: LinearGaussianSSM, data: Sequences, widened: Callable[..., Any] = lambda *same: same
-) -> tuple[Array, dict[str, Moments]]:
-    """The log-likelihood, and for each of the `regressions` the moments of its regressors and residuals.
-
-    Inference runs on `widened(model, observations, inputs)`, which may add sensors.
-    """
-
-    def log_likelihood(model: LinearGaussianSSM, *sequence: Any) -> Array:
-        model, observations, inputs = widened(model, *sequence)
-        return inference.log_likelihood(model, observations, inputs=inputs)
-
-    def total(model: LinearGaussianSSM) -> Array:
-        return data.total(lambda group: group.map(lambda *sequence: log_likelihood(model, *sequence)))
-
-    def of_regressors(observations: Array, inputs: Array | None) -> dict[str, Moments]:
-        wide, sensed, driving = widened(model, observations, inputs)
-        posterior, found = inference.smooth(wide, sensed, inputs=driving), {}
-        for name, fields in regressions(model).items():
-            used = steps_of(name, observations)
-            values = regressors_of(model, name, posterior.mean, inputs)
-            weight, mean, scatter = moments_of(values, used.astype(values.dtype))
-            if f"{name}.matrix" in fields:
-                spread = jnp.where(used[:, None, None], posterior.cov, 0).sum(0)
-                scatter += jnp.pad(spread, (0, len(scatter) - len(spread)))
-            found[name] = Moments(weight, mean, scatter)
-        return found
-
-    (value, score), moments = jax.value_and_grad(total)(model), {}
-    for name, (weight, mean, scatter) in data.total(lambda group: group.map(of_regressors)).items():
-        cov, (in_coefficients, in_cov) = part(model, f"{name}.cov"), regression_of(score, name)
-        products = matmul(cov, in_coefficients)
-        squares = weight * cov + 2 * einsum("ia,ab,bj->ij", cov, in_cov, cov)
-        # Only the regressors need centring. The residuals' sums are about zero, and count as scatter.
-        scatter = jnp.block([[scatter, products.T], [products, (squares + squares.T) / 2]])
-        moments[name] = Moments(weight, jnp.pad(mean, (0, len(cov))), scatter)
-    return value, moments

@@ -17,8 +17,8 @@ from jax.scipy.linalg import block_diag
 
 from jaxinf._core.starts import Stationary
 from jaxinf.gaussian import LinearGaussian
+from jaxinf.kalman.learning_expectations import expectations
 from jaxinf.kalman.learning_regressions import (
-    expectations,
     maximized,
     patterns_of,
     regression_of,
@@ -91,7 +91,7 @@ def _posterior(belief: _Belief, name: str, prior: Any) -> Any:
 
 
 def _step(problem: Problem, priors: dict[str, Any], belief: _Belief) -> Step:
-    bound, moments = expectations(belief.model, problem.data, partial(_widened, belief.strengths))
+    bound, moments = expectations(problem, belief.model, partial(_widened, belief.strengths))
     after = _Belief(belief.model, {}, {})
     for name, found in moments.items():
         if name not in priors:

@@ -69,6 +69,8 @@ def _entries(given: Any, pattern: Pattern, label: str, dtype: Any) -> np.ndarray
 
 
 def _held(pattern: Pattern, mask: np.ndarray) -> Pattern:
+    if not mask.any():
+        return pattern
     return Pattern(pattern.kind, np.where(mask, FIXED, pattern.labels), pattern.scales)
 
 

@@ -1,7 +1,7 @@
 """Which entries of a parameter are learnt, and which of them share a value."""
 
 import enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -41,6 +41,7 @@ class Pattern:
         self._key = kind, labels.shape, labels.tobytes(), self.scales.tobytes()
 
     @classmethod
+    @lru_cache(maxsize=64)
     def free(cls, kind: Kind, shape: tuple[int, ...]) -> "Pattern":
         """Every entry is learnt on its own."""
         labels = np.arange(np.prod(shape, dtype=int)).reshape(shape)

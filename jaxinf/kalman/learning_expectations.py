@@ -1,0 +1,147 @@
+"""The E-step of a linear-Gaussian model: for each part, the moments of its regressors z and its noise e.
+
+The noise is a difference of smoothed states, which is quick but fails in some cases: where noise is far
+smaller than the state's uncertainty, singular, or seen in part, and where the start depends on the
+transition. Its moments then come from the score. With G the gradient in Q, Σ E[e eᵀ] = n Q + 2 Q G Q
+(Koopman, 1993).
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxinf._core.maths import einsum, matmul, sqrt_or_zero
+from jaxinf._core.members import rarely
+from jaxinf.gaussian import Gaussian
+from jaxinf.kalman import inference
+from jaxinf.kalman.learning_regressions import regression_of, regressions, regressors_of, steps_of
+from jaxinf.kalman.model import LinearGaussianSSM, is_varying
+from jaxinf.learning.family import Problem
+from jaxinf.learning.moments import Moments, moments_of
+from jaxinf.learning.names import part
+from jaxinf.learning.regression import inverse_root
+from jaxinf.learning.sequences import Group
+
+Widened = Callable[..., Any]
+
+
+def expectations(
+    problem: Problem, model: Any, widened: Widened | None = None
+) -> tuple[Array, dict[str, Moments]]:
+    """The log-likelihood, and the moments of (z, e) for each of the `regressions`.
+
+    Inference runs on `widened(model, observations, inputs)`, which may add noise or sensors.
+    """
+    is_plain = widened is None and isinstance(model.initial, Gaussian)
+    is_plain &= not any(map(is_varying, jax.tree.leaves(model, is_leaf=is_varying)))
+    widen = widened or (lambda *same: same)
+    # With fixed matrices the states are no regressors, and the score alone will do.
+    smooths = any(name.endswith(".matrix") and not p.is_fixed for name, p in problem.patterns.items())
+    value, moments = problem.data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain))
+
+    def by_score() -> tuple[Array, dict[str, Moments]]:
+        def log_likelihood(model: LinearGaussianSSM, *sequence: Any) -> Array:
+            model, observations, inputs = widen(model, *sequence)
+            return inference.log_likelihood(model, observations, inputs=inputs)
+
+        def total(model: LinearGaussianSSM) -> Array:
+            return problem.data.total(lambda group: group.map(lambda *one: log_likelihood(model, *one)))
+
+        value, score = jax.value_and_grad(total)(model)
+        return value, {name: _with_noise_from(score, model, name, found) for name, found in moments.items()}
+
+    if not (smooths and is_plain):
+        return by_score()
+    value, sizes = value
+    gaps = [jnp.isnan(group.observations) for group in problem.data.groups]
+    doubts = [(missing.any(2) & ~missing.all(2)).any() for missing in gaps]
+    for name, found in moments.items():
+        if not all(pattern.is_fixed for pattern in problem.patterns.under(name).values()):
+            doubts.append(~_keeps_digits(regression_of(model, name), found, sizes[name]))
+    return rarely(jnp.stack(doubts).any(), by_score, (value, moments))
+
+
+def _smoothed(model: Any, group: Group, widened: Widened, smooths: bool, with_noise: bool) -> tuple[Any, Any]:
+    """The moments of z, and if asked of e, with the log-likelihood and the squares that cancel in e."""
+
+    def infer(*sequence: Any) -> Any:
+        wide, observations, inputs = widened(model, *sequence)
+        return inference.smooth(wide, observations, inputs=inputs)
+
+    count, steps, _ = group.observations.shape
+    n = jax.tree.leaves(model.transition.matrix)[0].shape[-1]
+    posterior = group.map(infer) if smooths else None
+    states = jnp.zeros((count, steps, n), group.observations.dtype) if posterior is None else posterior.mean
+    moments, sizes = {}, {}
+    for name, fields in regressions(model).items():
+        (coefficients, cov), used = (
+            regression_of(model, name),
+            jax.vmap(partial(steps_of, name))(group.observations),
+        )
+        rows = regressors_of(model, name, states, group.inputs)
+        noise = jnp.zeros((count, steps, len(cov)), cov.dtype)
+        if smooths and with_noise:
+            targets = {"transition": jnp.roll(states, -1, 1), "emission": jnp.nan_to_num(group.observations)}
+            noise = targets.get(name, states) - einsum("stz,ez->ste", rows, coefficients)
+        rows = jnp.concatenate([rows, noise], 2)
+        if not name.startswith(("transition", "emission")):
+            rows, used = rows[:, :1], used[:, :1]
+        found = moments_of(rows.reshape(used.size, -1), used.ravel().astype(cov.dtype))
+        if posterior is not None:
+            matrix = part(model, f"{name}.matrix") if f"{name}.matrix" in fields else None
+            spread, sizes[name] = _spread(name, posterior, used, matrix, rows.shape[2], with_noise)
+            found = found._replace(scatter=found.scatter + spread)
+        moments[name] = found
+    moments, sizes = jax.tree.map(lambda leaf: leaf[None], (moments, sizes))
+    return (None if posterior is None else (posterior.log_likelihood, sizes)), moments
+
+
+def _summed(covs: Array, used: Array) -> Array:
+    # A coordinate that a diffuse start leaves undetermined has an infinite variance, and tells nothing.
+    return jnp.where(used[..., None, None] & (covs < jnp.inf), covs, 0).sum((0, 1))
+
+
+def _spread(
+    name: str, posterior: Any, used: Array, matrix: Any, size: int, with_noise: bool
+) -> tuple[Array, Any]:
+    """What the states' covariances add to the scatter of (z, e), and the squares that cancel in it."""
+    own = _summed(posterior.cov[:, : used.shape[1]], used)
+    n, spread = len(own), jnp.zeros((size, size), own.dtype)
+    if not with_noise:
+        return (spread if matrix is None else spread.at[:n, :n].set(own)), None
+    if matrix is None:
+        return spread.at[-n:, -n:].set(own), jnp.diagonal(own)
+    m = len(matrix)
+    later, across = jnp.zeros((m, m), own.dtype), jnp.zeros_like(matrix)
+    if name == "transition":
+        later, across = (
+            _summed(posterior.cov[:, 1:], used[:, :-1]),
+            _summed(posterior.lag_one_cov, used[:, :-1]),
+        )
+    cross = across - matmul(matrix, own)
+    squares = later - matmul(cross, matrix.T) - matmul(matrix, across.T)
+    spread = spread.at[:n, :n].set(own).at[-m:, :n].set(cross).at[:n, -m:].set(cross.T)
+    sizes = jnp.diagonal(later) + matmul(abs(matrix), sqrt_or_zero(jnp.diagonal(own))) ** 2
+    return spread.at[-m:, -m:].set((squares + squares.T) / 2), sizes
+
+
+def _keeps_digits(regression: tuple[Array, Array], moments: Moments, sizes: Array) -> Array:
+    """Whether rounding leaves the noise two thirds of its digits in every direction."""
+    (coefficients, cov), eps = regression, jnp.finfo(sizes.dtype).eps
+    levels = matmul(abs(coefficients), jnp.sqrt(jnp.diagonal(moments.squares()))[: coefficients.shape[1]])
+    errors = matmul(abs(inverse_root(cov)[0]), jnp.sqrt(eps * (sizes + eps * levels**2))) ** 2
+    return (errors <= eps ** (2 / 3) * moments.weight).all() & (jnp.diagonal(cov) > 0).all()
+
+
+def _with_noise_from(score: Any, model: Any, name: str, moments: Moments) -> Moments:
+    cov, (in_coefficients, in_cov) = part(model, f"{name}.cov"), regression_of(score, name)
+    (weight, mean, scatter), p = moments, in_coefficients.shape[1]
+    products = matmul(cov, in_coefficients)
+    squares = weight * cov + 2 * einsum("ia,ab,bj->ij", cov, in_cov, cov)
+    # Only the regressors need centring. The noise's sums are about zero, and count as scatter.
+    scatter = jnp.block([[scatter[:p, :p], products.T], [products, (squares + squares.T) / 2]])
+    return Moments(weight, mean.at[p:].set(0), scatter)
