@@ -4,6 +4,7 @@ import operator
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,7 +18,7 @@ from jaxinf.hmm.numbers import sum_over_time
 from jaxinf.hmm.transitions import Product, Transition
 
 # Each slice compiles anew, so a wider band is cut from a repeated vector.
-_MOST_SLICES = 16
+_MOST_SLICES = 32
 
 
 @record
@@ -145,14 +146,22 @@ class _Diagonals(Product):
     width: int = static()
 
     def push(self, vector: Any) -> Any:
-        return (vector.rearranged(partial(_windows, self.behind, self.width)) * self.diagonals).sum(0)[0]
+        if self.width > _MOST_SLICES:
+            return (vector.rearranged(partial(_windows, self.behind, self.width)) * self.diagonals).sum(0)[0]
+        # For a narrow band, adding the diagonals one by one takes half the time of a reduction.
+        padded = vector.rearranged(partial(_padded, self.behind, self.width))
+        size = jax.tree.leaves(vector)[0].shape[-1]
+        return vector.total([padded[d : d + size] * self.diagonals[d] for d in range(self.width)])
+
+
+def _padded(behind: int, width: int, values: Array, zero: float) -> Array:
+    edges = [(0, 0, 0)] * (values.ndim - 1) + [(behind, width - 1 - behind, 0)]
+    return lax.pad(values, values.dtype.type(zero), edges)
 
 
 def _windows(behind: int, width: int, values: Array, zero: float) -> Array:
     """`values[..., j + d − behind]` at [..., d, j], and `zero` beyond the ends."""
-    size = values.shape[-1]
-    edges = [(0, 0, 0)] * (values.ndim - 1) + [(behind, width - 1 - behind, 0)]
-    padded = lax.pad(values, values.dtype.type(zero), edges)
+    size, padded = values.shape[-1], _padded(behind, width, values, zero)
     if width <= _MOST_SLICES:
         return jnp.stack([padded[..., d : d + size] for d in range(width)], -2)
     # Read in rows that are one longer, a repeated vector moves left by one in each row.

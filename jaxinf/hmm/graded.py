@@ -85,9 +85,10 @@ class Graded(Numbers):
 
     def sum(self, axis: int) -> "Graded":
         """The sum along an axis, which is kept."""
-        total, shares = self.size.sum_and_shares(axis + 1)
-        unit = (self.unit * shares).sum(axis + 1, keepdims=True)
-        return Graded(total, unit / jnp.where(total.mantissa > 0, total.mantissa, 1))
+        top = self.size.exponent.max(axis + 1, keepdims=True)
+        shares = self.size.in_units_of(top)
+        total, unit = (terms.sum(axis + 1, keepdims=True) for terms in (shares, self.unit * shares))
+        return Graded(Wide(total, top), unit / jnp.where(total > 0, total, 1))
 
     def normalized(self) -> tuple["Graded", Array, Array]:
         """A vector over the mass of its real paths; that mass's unit, and the log of its size."""

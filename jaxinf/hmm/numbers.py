@@ -6,6 +6,7 @@ a state that is a million nats behind still has all its digits. They are never d
 `Best` numbers are logarithms whose sum is their maximum, which turns the same products into Viterbi's.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,7 +19,7 @@ from jax import Array, lax
 from jaxinf._core.maths import compensated_add, einsum
 from jaxinf._core.records import record
 from jaxinf.emissions.probabilities import is_zero, log_of
-from jaxinf.hmm.schedule import in_blocks, largest, summed
+from jaxinf.hmm.schedule import in_blocks, larger, largest, summed
 
 
 class Numbers:
@@ -35,6 +36,11 @@ class Numbers:
     def rearranged(self, function: Callable[[Array, float], Array]) -> Self:
         """The numbers moved along their last axes by `function(part, zero)`, which fills gaps with `zero`."""
         return jax.tree.map(function, self, self.zero())
+
+    @classmethod
+    def total(cls, terms: list[Any]) -> Any:
+        """The sum of some vectors."""
+        return jax.tree.map(lambda *parts: jnp.stack(parts, -2), *terms).sum(0)[0]
 
     def push(self: Any, matrix: Any) -> Any:
         """The product of this row vector and a matrix."""
@@ -123,9 +129,13 @@ class Wide(Numbers):
         mantissa, carried = _split(self.mantissa)
         return Wide(mantissa, self.exponent + carried)
 
+    @classmethod
+    def total(cls, terms: list[Any]) -> "Wide":
+        top = functools.reduce(larger, [term.exponent for term in terms])
+        return Wide(functools.reduce(jnp.add, [term.in_units_of(top) for term in terms]), top)
+
     def __add__(self, other: Self) -> "Wide":
-        top = jnp.maximum(self.exponent, other.exponent)
-        return Wide(self._in_units_of(top) + other._in_units_of(top), top).tidied()
+        return Wide.total([self, other]).tidied()
 
     def __mul__(self, other: Self) -> "Wide":
         return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
@@ -136,15 +146,11 @@ class Wide(Numbers):
 
     def sum(self, axis: int) -> "Wide":
         """The sum along an axis, which is kept."""
-        return self.sum_and_shares(axis)[0]
-
-    def sum_and_shares(self, axis: int) -> tuple["Wide", Array]:
-        """The sum, and the floats that add up to its mantissa."""
         top = largest(self.exponent, axis)
-        shares = self._in_units_of(top)
-        return Wide(summed(shares, axis), top), shares
+        return Wide(summed(self.in_units_of(top), axis), top)
 
-    def _in_units_of(self, exponent: Array) -> Array:
+    def in_units_of(self, exponent: Array) -> Array:
+        """The floats that give these numbers when multiplied by 2**exponent."""
         return self.mantissa * _power_of_two(self.exponent - exponent)
 
     def outer_sum(self, other: Self) -> "Wide":
@@ -166,6 +172,10 @@ class Best(Numbers):
     @classmethod
     def zero(cls) -> Any:
         return cls(-math.inf)  # type: ignore[arg-type]
+
+    @classmethod
+    def total(cls, terms: list[Any]) -> "Best":
+        return Best(functools.reduce(larger, [term.log for term in terms]))
 
     def __mul__(self, other: Self) -> "Best":
         return Best(self.log + other.log)

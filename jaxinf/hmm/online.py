@@ -15,10 +15,11 @@ from jaxinf._core.arguments import as_array, as_float, expect_shape, float_dtype
 from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
-from jaxinf.emissions import Emission
+from jaxinf.emissions import Emission, Evidence
 from jaxinf.hmm.fixed_lag import as_lag
 from jaxinf.hmm.graded import Graded, Weight, moved_back, moved_on
 from jaxinf.hmm.model import HMM, as_emission, as_model, as_series, checks, initial_of, stand_ins, vetted
+from jaxinf.hmm.schedule import in_one_kernel
 from jaxinf.hmm.transitions import Transition, Varying, as_operator
 
 
@@ -172,7 +173,12 @@ def _update(emission: Emission, belief: HMMBelief, observation: Array, mask: Arr
     row = _as_row(emission, len(belief.probs), observation, mask)
     status = _continued(belief, _checks(emission, row))
     emission, row = stand_ins(status, emission, row)
-    weights, shifts = Weight.of_evidence(emission.evidence(row))
+    arguments = belief, emission.evidence(row), jnp.isnan(row).all(), status
+    return in_one_kernel(_absorbed, belief.memory)(*arguments)
+
+
+def _absorbed(belief: HMMBelief, evidence: Evidence, is_missing: Array, status: Array) -> HMMBelief:
+    weights, shifts = Weight.of_evidence(evidence)
     memory, weight = _recalled(belief), weights[0]
 
     is_impossible = ((memory.mass * weight).size.exponent[0] == -jnp.inf).all()
@@ -189,12 +195,16 @@ def _update(emission: Emission, belief: HMMBelief, observation: Array, mask: Arr
     log_likelihood = memory.log_scale + jnp.log(memory.mass.real().sum())
     # As in a series, the moves after the last observation take no part in these, nor in their derivatives.
     before = belief.lagged_probs, belief.log_likelihood
-    lagged, log_likelihood = select(jnp.isnan(row).all(), before, (lagged, log_likelihood))
+    lagged, log_likelihood = select(is_missing, before, (lagged, log_likelihood))
     return _reported(HMMBelief(_probs(memory.mass), lagged, log_likelihood, status, memory))
 
 
 @jax.jit
 def _predict(transition: Transition, belief: HMMBelief) -> HMMBelief:
+    return in_one_kernel(_advanced, (transition, belief.memory))(transition, belief)
+
+
+def _advanced(transition: Transition, belief: HMMBelief) -> HMMBelief:
     status = _continued(belief, transition.checks())
     transition, memory = stand_ins(status, transition)[0], _recalled(belief)
     window, lagged = memory.window, None

@@ -23,11 +23,25 @@ _BLOCK_ENTRIES = 2**14
 _SMALL_STEP = 16
 # Any other loop is given its rows this many entries at a time. Otherwise a step costs 500 ns more.
 _KERNEL_ENTRIES = 2**12
+# On JAX 0.10 a kernel cannot hold a reduction of this many terms.
+_KERNEL_TERMS = 4096
 
 
-def over_time(loop: Function, states: int) -> Function:
-    """A function that loops over time, as one kernel on a CPU where that pays."""
-    return tuned(loop, one_kernel(loop)) if states < _KERNEL_STATES else loop
+def over_time(loop: Function, states: int, tables: Any = None) -> Function:
+    """A function that loops over time, as one kernel on a CPU where that pays. Each step reads `tables`."""
+    return tuned(loop, one_kernel(loop)) if _suits_kernel(states, tables) else loop
+
+
+def _suits_kernel(states: int, tables: Any) -> bool:
+    sizes = [leaf.size for leaf in jax.tree.leaves(tables)]
+    is_sparse = bool(sizes) and max(sizes) < _KERNEL_TERMS and states <= 16 * _LONGEST_REDUCTION
+    return states < _KERNEL_STATES or is_sparse
+
+
+def in_one_kernel(step: Function, tables: Any) -> Function:
+    """One step outside any loop, as one kernel on a CPU if the `tables` that it sums over are small."""
+    is_small = 3 * max(leaf.size for leaf in jax.tree.leaves(tables)) < _KERNEL_TERMS  # three orders
+    return tuned(step, one_kernel(step)) if is_small else step
 
 
 def scan_rows(step: Function, constants: Any, carry: Any, rows: Array, reverse: bool = False) -> Array:
@@ -57,8 +71,8 @@ def scan_rows(step: Function, constants: Any, carry: Any, rows: Array, reverse: 
 
         return lax.scan(advance, (jnp.int32(0), carry, jnp.zeros_like(rows)), length=-(-steps // size))[0][2]
 
-    direct = steps <= size or states >= _KERNEL_STATES or entries == states <= _SMALL_STEP
-    return (over_time(whole, states) if direct else tuned(whole, by_block))(constants, carry, rows)
+    direct = steps <= size or not _suits_kernel(states, constants) or entries == states <= _SMALL_STEP
+    return (over_time(whole, states, constants) if direct else tuned(whole, by_block))(constants, carry, rows)
 
 
 def in_groups(function: Function, entries: int) -> Function:
@@ -105,9 +119,14 @@ def _cut(array: Array, parts: int, **filling: Any) -> Array:
     return jnp.pad(array, padding, **filling).reshape(parts, size, *array.shape[1:])
 
 
+def larger(a: Array, b: Array) -> Array:
+    """The maximum. Unlike `jnp.maximum` it spends nothing on propagating NaN."""
+    return jnp.where(a > b, a, b)
+
+
 def largest(values: Array, axis: int) -> Array:
-    """The maximum along an axis, which is kept. Unlike `jnp.max` it spends nothing on propagating NaN."""
-    return _reduce(values, axis, lambda a, b: jnp.where(a > b, a, b), -jnp.inf)
+    """`larger` along an axis, which is kept."""
+    return _reduce(values, axis, larger, -jnp.inf)
 
 
 def summed(values: Array, axis: int) -> Array:

@@ -36,7 +36,9 @@ def _search(
     """
     table = scan_rows(_advance, moves.forward().map(Best.of), prior, log)
     final, into = at(table, last), moves.backward().map(Best.of)
-    states = over_time(_way_back, len(prior))(into, table, jnp.full(len(log), first_largest(final)), last)
+    states = over_time(_way_back, len(prior), into)(
+        into, table, jnp.full(len(log), first_largest(final)), last
+    )
     return states, largest(final, 0)[0] > -jnp.inf
 
 

@@ -95,7 +95,7 @@ def test_derivatives_of_the_posterior_at_zeros(x64, form):
 
 def test_a_wide_band_on_a_long_series(x64):
     rng = np.random.default_rng(0)
-    probs, log = random_band(rng, 40, 19, 7, zeros=0.2), 3 * rng.normal(size=(500, 40))
+    probs, log = random_band(rng, 40, 35, 7, zeros=0.2), 3 * rng.normal(size=(500, 40))
     model = from_table(np.eye(40)[0], ji.Banded(probs, 7))
     value, marginals, counts, _ = in_logs(model.initial, dense_of(probs, 7), log)
     posterior = ji.smooth(model, log)
