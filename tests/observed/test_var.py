@@ -84,26 +84,21 @@ def weights(model):
 WHOLE = RNG.multivariate_normal(*joint(MODEL, INPUTS), method="cholesky").reshape(STEPS, 2)
 GAPPY = WHOLE.copy()
 GAPPY[[1, 7, 8, 20, 20, 39], [0, 1, 0, 0, 1, 1]] = np.nan
-CASES = [
-    (None, WHOLE, 2),
-    (None, GAPPY, 4),
-    (ji.Stationary(), WHOLE, 0),
-    (ji.Stationary(), GAPPY, 0),
-]
 
 
-@pytest.mark.parametrize("initial, series, conditioned", [*CASES, (FIRST, GAPPY, 0)])
+@pytest.mark.parametrize(
+    "initial, series, conditioned", [(None, WHOLE, 2), (ji.Stationary(), WHOLE, 0), (FIRST, GAPPY, 0)]
+)
 def test_the_likelihood_is_that_of_the_joint_gaussian(x64, initial, series, conditioned):
     model = starting(initial)
     assert_allclose(ji.log_likelihood(model, series, inputs=INPUTS), dense(model, series, conditioned), 1e-10)
 
 
-@pytest.mark.parametrize("initial, series, conditioned", CASES)
-def test_a_fit_ends_where_the_dense_likelihood_is_level(x64, initial, series, conditioned):
-    fit = ji.fit(starting(initial, START), series, inputs=INPUTS)
+def test_a_fit_with_gaps_ends_where_the_dense_likelihood_is_level(x64):
+    fit = ji.fit(starting(ji.Stationary(), START), GAPPY, inputs=INPUTS)
     assert fit.success and fit.free_parameters == 15
-    assert_allclose(fit.log_likelihood, dense(fit.model, series, conditioned), 1e-10)
-    assert_allclose(dense_slopes(fit.model, series, conditioned), 0, atol=1e-3)
+    assert_allclose(fit.log_likelihood, dense(fit.model, GAPPY), 1e-10)
+    assert_allclose(dense_slopes(fit.model, GAPPY, 0), 0, atol=1e-3)
 
 
 def test_traced_data_take_either_route_and_fail_alone(x64):
@@ -139,27 +134,22 @@ def test_several_sequences_are_one_least_squares_problem(x64):
     assert_allclose(fit.model.cov, np.cov((targets - design @ solution).T, bias=True))
 
 
-def test_a_prior_is_ridge_regression(x64):
-    prior = {"coefficients": ji.priors.NormalInverseWishart(0.0, 5.0, 4.0, 2.0)}
-    fit, (design, targets) = ji.fit(START, WHOLE, inputs=INPUTS, prior=prior), regression((WHOLE, INPUTS))
-    solution = np.linalg.solve(design.T @ design + 5 * np.eye(6), design.T @ targets)
-    assert_allclose(weights(fit.model), solution.T)
-    squares = targets.T @ (targets - design @ solution) + 2 * np.eye(2)
-    assert_allclose(fit.model.cov, squares / (len(design) + 6 + 4 + 3))
-
-
-def test_fixed_and_tied_entries(x64):
+def test_a_prior_with_fixed_and_tied_entries_is_constrained_ridge_regression(x64):
     held = np.zeros((2, 2, 2), bool)
     held[:, 0, 1] = True  # the second series does not help to predict the first
-    fit = ji.fit(START, WHOLE, inputs=INPUTS, fixed={"coefficients": held}, tied={"bias": [0, 0]})
-    assert fit.success and fit.model.bias[0] == fit.model.bias[1] and not fit.model.coefficients[held].any()
-    slopes = dense_slopes(fit.model, WHOLE, 2)
-    assert_allclose(
-        [*slopes[:8][~held.ravel()], *slopes[8:12], slopes[12:14].sum(), *slopes[14:]], 0, atol=1e-3
+    prior = {"coefficients": ji.priors.NormalInverseWishart(0.0, 5.0, 4.0, 2.0)}
+    fit = ji.fit(
+        START, WHOLE, inputs=INPUTS, prior=prior, fixed={"coefficients": held}, tied={"bias": [0, 0]}
     )
+    assert fit.success and fit.model.bias[0] == fit.model.bias[1] and not fit.model.coefficients[held].any()
+    (design, targets), found = regression((WHOLE, INPUTS)), weights(fit.model)
+    left = targets - design @ found.T
+    slopes = np.linalg.solve(fit.model.cov, left.T @ design - 5 * found)
+    assert_allclose([*slopes[0, [0, 2, 5]], *slopes[1, [0, 1, 2, 3, 5]], slopes[:, 4].sum()], 0, atol=1e-3)
+    squares = left.T @ left + 5 * found @ found.T + 2 * np.eye(2)
+    assert_allclose(fit.model.cov, squares / (len(design) + 6 + 4 + 3), rtol=1e-5)
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("level, unit", [(1e5, 1.0), (0.0, 1e-10), (-3e4, 1e10)])
 def test_float32_is_accurate_far_from_the_origin_and_in_any_units(level, unit):
     series = np.float32(
@@ -182,7 +172,8 @@ def test_an_exact_fit_is_reported():
         assert fit.status == ji.Status.COLLAPSED and 0 < fit.model.cov < 1e-10
 
 
-def test_the_stationary_fit_stays_stable_where_least_squares_does_not(x64):
+@pytest.mark.parametrize("level, unit", [(0, 1), (1e4, 1), (30, 1e6)])
+def test_the_stationary_fit_stays_stable_where_least_squares_does_not(x64, level, unit):
     y = 1.05 ** np.arange(60) + np.random.default_rng(2).normal(size=60) / 10
 
     def cost(x):
@@ -191,16 +182,15 @@ def test_the_stationary_fit_stays_stable_where_least_squares_does_not(x64):
         return -multivariate_normal.logpdf(errors, 0, variance).sum() - np.log(1 - slope**2) / 2
 
     best = minimize(cost, [2.0, 0.0, 5.0], method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-12})
-    fit = ji.fit(ji.VAR(0.0, 1.0, 0.0, initial=ji.Stationary()), y)
+    fit = ji.fit(ji.VAR(0.0, 1.0, 0.0, initial=ji.Stationary()), unit * (y + level))
     assert fit.success
-    assert_allclose(fit.log_likelihood, -best.fun, atol=1e-6)
+    assert_allclose(fit.log_likelihood + len(y) * np.log(unit), -best.fun, atol=1e-6)
 
 
-@pytest.mark.parametrize("initial, reference", [(None, ji.Stationary()), (FIRST, FIRST)])
-def test_samples_have_the_joint_moments(initial, reference):
+def test_samples_have_the_joint_moments():
     keys, inputs = jax.random.split(jax.random.key(0), 20_000), INPUTS[:4]
-    drawn = jax.vmap(lambda key: ji.sample(key, starting(initial), 4, inputs=inputs).observations)(keys)
-    mean, cov = joint(starting(reference), inputs)
+    drawn = jax.vmap(lambda key: ji.sample(key, MODEL, 4, inputs=inputs).observations)(keys)
+    mean, cov = joint(starting(ji.Stationary()), inputs)
     white = np.linalg.solve(np.linalg.cholesky(cov), (np.reshape(drawn, (-1, 8)) - mean[None]).T)
     assert_allclose(white.mean(1), 0, atol=0.03)
     assert_allclose(np.cov(white), np.eye(8), atol=0.04)

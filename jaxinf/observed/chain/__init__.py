@@ -2,6 +2,6 @@
 
 from jaxinf.observed.chain.learning import FAMILY
 from jaxinf.observed.chain.model import MarkovChain
-from jaxinf.observed.chain.verbs import ChainForecast, forecast, log_likelihood, sample
+from jaxinf.observed.chain.verbs import forecast, log_likelihood, sample
 
-__all__ = ["FAMILY", "ChainForecast", "MarkovChain", "forecast", "log_likelihood", "sample"]
+__all__ = ["FAMILY", "MarkovChain", "forecast", "log_likelihood", "sample"]

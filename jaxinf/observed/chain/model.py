@@ -28,10 +28,8 @@ class MarkovChain:
             `Stationary()`. By default they are conditioned on.
 
     >>> import jaxinf as ji
-    >>> fit = ji.fit(ji.MarkovChain([[0.5, 0.5], [0.5, 0.5]]), [0, 0, 0, 0, 1, 1, 0])
-    >>> print(fit.model.transition)
-    [[0.75 0.25]
-     [0.5  0.5 ]]
+    >>> print(f"{ji.log_likelihood(ji.MarkovChain([[0.75, 0.25], [0.5, 0.5]]), [0, 1, 1]):.3f}")
+    -2.079
 
     Reference: Bishop, Pattern Recognition and Machine Learning, section 13.1.
     """

@@ -7,27 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
 
 from jaxinf._core.arguments import as_count, float_dtype
 from jaxinf._core.loop import at, scan
-from jaxinf._core.records import record
 from jaxinf._core.sample import Sample
 from jaxinf._core.starts import Stationary
-from jaxinf._core.status import Result, Status, first_failure, refuse_invalid
+from jaxinf._core.status import Status, first_failure, refuse_invalid
 from jaxinf.emissions.probabilities import thresholds
+from jaxinf.hmm import HMMForecast
 from jaxinf.observed import family
 from jaxinf.observed.chain.learning import FAMILY
 from jaxinf.observed.chain.model import MarkovChain, as_model, checks, first_contexts
-
-
-@record
-class ChainForecast(Result):
-    """`probs[h, k]` is the probability of symbol k, h + 1 steps after a series with this `log_likelihood`."""
-
-    probs: Float[Array, "steps symbol"]
-    log_likelihood: Float[Array, ""]
-    status: Array
 
 
 def log_likelihood(model: MarkovChain, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
@@ -37,9 +27,10 @@ def log_likelihood(model: MarkovChain, observations: Any, *, inputs: Any = None,
 
 def forecast(
     model: MarkovChain, observations: Any, steps: int, *, inputs: Any = None, mask: Any = None
-) -> ChainForecast:
-    """See `jaxinf.forecast`."""
-    return ChainForecast(*family.forecast(FAMILY, model, observations, steps, inputs, mask))
+) -> HMMForecast:
+    """`probs` are those of the symbols. See `jaxinf.forecast`."""
+    probs, value, status = family.forecast(FAMILY, model, observations, steps, inputs, mask)
+    return HMMForecast(probs, None, None, value, status)
 
 
 def sample(key: Array, model: MarkovChain, steps: int, *, inputs: Any = None) -> Sample:

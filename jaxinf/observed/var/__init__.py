@@ -2,6 +2,6 @@
 
 from jaxinf.observed.var.learning import FAMILY
 from jaxinf.observed.var.model import VAR
-from jaxinf.observed.var.verbs import VARForecast, forecast, log_likelihood, sample
+from jaxinf.observed.var.verbs import forecast, log_likelihood, sample
 
-__all__ = ["FAMILY", "VAR", "VARForecast", "forecast", "log_likelihood", "sample"]
+__all__ = ["FAMILY", "VAR", "forecast", "log_likelihood", "sample"]

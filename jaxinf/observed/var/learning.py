@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.maths import divide_or_zero, einsum, select
+from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import Gaussian
 from jaxinf.kalman.model import data_checks
@@ -17,7 +18,7 @@ from jaxinf.learning import regression
 from jaxinf.learning.family import Problem, Step
 from jaxinf.learning.gaussian_step import fitted_gaussian
 from jaxinf.learning.moments import Moments
-from jaxinf.learning.patterns import Kind, Pattern, Patterns
+from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
 from jaxinf.learning.sequences import Sequences
 from jaxinf.linalg.factor import rounding_level
@@ -28,6 +29,7 @@ from jaxinf.observed.var import inference
 from jaxinf.observed.var.model import VAR, as_model, checks, lags_of, side_by_side, weights_of, with_weights
 
 WEIGHTS = "coefficients", "bias", "input_matrix"
+FAR = 1 / 2  # of the noise
 
 
 class VARFamily(ObservedFamily):
@@ -127,24 +129,29 @@ class VARFamily(ObservedFamily):
         value, moments = problem.data.total(
             lambda group: group.map(lambda *one: self.statistics(model, *one))
         )
-        current, prior = (weights_of(model), model.cov), next(iter(problem.priors.values()), None)
-        batch = jax.tree.map(lambda leaf: leaf[None], (moments, current, prior))
-        weights, cov = (leaf[0] for leaf in fitted_gaussian(batch[0], batch[1], _patterns(problem), batch[2]))
+        weights, cov = _maximized(problem, model, moments, problem.patterns)
+        if isinstance(model.initial, Stationary):
+            # While the level or the scale is far off, the start's gradient would swamp the other steps.
+            held = Pattern(Kind.REAL, np.full(model.coefficients.shape, FIXED))
+            level = _maximized(problem, model, moments, Patterns(problem.patterns, coefficients=held))
+            weights, cov = select(_moves(moments, model, *level, FAR), level, (weights, cov))
         cov, collapsed = _held_from_zero(cov, moments, problem.patterns["cov"])
-        fitted = with_weights(model, weights, cov)
-        fitted = select(_moves(moments, weights - current[0], model.cov, cov), fitted, model)
+        # Steps of the size of rounding would keep a closed form going for eight passes.
+        moves = _moves(moments, model, weights, cov, rounding_level(cov.dtype))
+        fitted = select(moves, with_weights(model, weights, cov), model)
         return Step(value + problem.log_prior(model), fitted, collapsed=collapsed)
 
 
-def _patterns(problem: Problem) -> tuple[Pattern, Pattern]:
-    """Those of the weights and of the covariance, as a batch of one."""
-    lagged, *others = (problem.patterns[name] for name in WEIGHTS if name in problem.patterns)
-    lagged, cov = (
-        Pattern(lagged.kind, *map(side_by_side, (lagged.labels, lagged.scales))),
-        problem.patterns["cov"],
-    )
-    weights = regression.side_by_side([lagged, *others], 1, len(cov.labels))
-    return weights, Pattern(cov.kind, cov.labels[None], cov.scales[None])
+def _maximized(problem: Problem, model: VAR, moments: Moments, patterns: Patterns) -> tuple[Array, Array]:
+    """The weights and the covariance after an M-step. The kernels take a batch of one."""
+    lagged, *others = (patterns[name] for name in WEIGHTS if name in patterns)
+    lagged, of_cov = Pattern(lagged.kind, *map(side_by_side, (lagged.labels, lagged.scales))), patterns["cov"]
+    of_weights = regression.side_by_side([lagged, *others], 1, len(model.cov))
+    arguments = moments, (weights_of(model), model.cov), next(iter(problem.priors.values()), None)
+    moments, current, prior = jax.tree.map(lambda leaf: leaf[None], arguments)
+    of_cov = Pattern(of_cov.kind, of_cov.labels[None], of_cov.scales[None])
+    weights, cov = fitted_gaussian(moments, current, (of_weights, of_cov), prior)
+    return weights[0], cov[0]
 
 
 def _resolution(moments: Moments, size: int) -> Array:
@@ -167,14 +174,14 @@ def _held_from_zero(cov: Array, moments: Moments, pattern: Pattern) -> tuple[Arr
     return jnp.where(sound, cov, raised), jnp.broadcast_to(~sound, (size,))
 
 
-def _moves(moments: Moments, change: Array, before: Array, cov: Array) -> Array:
-    """Whether a step is more than rounding. Without this, a closed form would take eight passes."""
-    level, count, variances = rounding_level(cov.dtype), change.shape[1], diagonal(cov)
+def _moves(moments: Moments, model: VAR, weights: Array, cov: Array, share: float) -> Array:
+    """Whether a step changes the predictions or the covariance by more than this share of the noise."""
+    change, count, variances = weights - weights_of(model), weights.shape[1], diagonal(model.cov)
     spread = einsum("ia,ab,ib->i", change, moments.scatter[:count, :count], change)
     shift = einsum("ia,a->i", change, moments.mean[:count])
-    still = (spread <= level**2 * variances * moments.weight).all()
-    still &= (shift**2 <= level**2 * variances + _resolution(moments, len(cov))).all()
-    return ~(still & (abs(cov - before) <= level * outer(*[jnp.sqrt(variances)] * 2)).all())
+    still = (spread <= share**2 * variances * moments.weight).all()
+    still &= (shift**2 <= share**2 * variances + _resolution(moments, len(cov))).all()
+    return ~(still & (abs(cov - model.cov) <= share * outer(*[jnp.sqrt(variances)] * 2)).all())
 
 
 FAMILY = VARFamily()

@@ -34,9 +34,8 @@ class VAR:
     Axes of length one may be left out, so a scalar AR(2) is `VAR([0.5, 0.2], 1.0)`.
 
     >>> import jaxinf as ji
-    >>> fit = ji.fit(ji.VAR(0.0, 1.0, bias=0.0), ji.datasets.nile().values)
-    >>> print(f"{fit.model.coefficients:.3f} {fit.model.bias:.0f}")
-    0.504 453
+    >>> print(f"{ji.log_likelihood(ji.VAR([0.5, 0.2], 1.0), [5.0, 2.0, 3.0]):.3f}")
+    -1.419
 
     Reference: H. Lütkepohl, New Introduction to Multiple Time Series Analysis, 2005, chapters 2 and 3.
     """

@@ -7,40 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
 from jaxinf import kalman
 from jaxinf._core.arguments import as_count, as_float, expect_shape, float_dtype
 from jaxinf._core.maths import constant_unless, nan_unless
-from jaxinf._core.records import record
 from jaxinf._core.sample import Sample
 from jaxinf._core.starts import Stationary
-from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
+from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.kalman.model import data_checks
 from jaxinf.observed import family
 from jaxinf.observed.var.learning import FAMILY
 from jaxinf.observed.var.model import VAR, as_model, checks, companion, first_state, state_inputs
-
-
-@record
-class VARForecast(Result):
-    """The Gaussian of each value after a series, and the `log_likelihood` of that series."""
-
-    mean: Float[Array, "steps size"]
-    cov: Float[Array, "steps size size"]
-    log_likelihood: Float[Array, ""]
-    status: Array
-
-    @property
-    def observation_mean(self) -> Array:
-        """`mean`, under the name that it has for a hidden state."""
-        return self.mean
-
-    @property
-    def observation_cov(self) -> Array:
-        """`cov`, likewise."""
-        return self.cov
 
 
 def log_likelihood(model: VAR, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
@@ -50,10 +28,10 @@ def log_likelihood(model: VAR, observations: Any, *, inputs: Any = None, mask: A
 
 def forecast(
     model: VAR, observations: Any, steps: int, *, inputs: Any = None, mask: Any = None
-) -> VARForecast:
-    """See `jaxinf.forecast`."""
+) -> kalman.GaussianForecast:
+    """The state is the observation, so both have the same moments. See `jaxinf.forecast`."""
     (mean, cov), value, status = family.forecast(FAMILY, model, observations, steps, inputs, mask)
-    return VARForecast(mean, cov, value, status)
+    return kalman.GaussianForecast(mean, cov, mean, cov, value, status)
 
 
 def sample(key: Array, model: VAR, steps: int, *, inputs: Any = None) -> Sample:
