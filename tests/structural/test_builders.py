@@ -1,4 +1,4 @@
-"""Structural models, against published fits, statsmodels 0.15 and dense algebra."""
+"""Structural models, against statsmodels 0.15 and dense algebra. The manual holds the published Nile fit."""
 
 import dataclasses
 import math
@@ -21,15 +21,8 @@ def as_statsmodels(log_likelihood, diffuse):
     return log_likelihood - diffuse * math.log(math.tau) / 2
 
 
-def test_a_plain_fit_gives_the_published_variances_of_the_nile(x64):
-    fit = ji.fit(ji.structural.local_level(1.0, 1.0), NILE)
-    assert fit.success and fit.free_parameters == 2
-    assert_allclose(list(fit.model.parameters().values()), [1469.2, 15098.5], atol=0.05)
-    assert_allclose(fit.log_likelihood, -632.5456, atol=5e-5)
-
-
-def test_a_plain_fit_with_an_autoregression_matches_statsmodels(x64):
-    fit = ji.fit(local_level(1e3, 0.0) + autoregression([0.0, 0.0], 1e4), NILE)
+def test_a_fit_with_an_autoregression_matches_statsmodels(x64):
+    fit = ji.fit(local_level(1e3, 0.0) + autoregression([0.0, 0.0], 1e4), NILE, method=ji.Gradient())
     found = fit.model.parameters()
     assert fit.success and fit.free_parameters == 4 and found["observation_variance"] == 0
     assert_allclose(as_statsmodels(fit.log_likelihood, 1), -631.3671887, atol=1e-6)
@@ -89,13 +82,19 @@ def spline_log_likelihood(variance, noise, times, values):
     return -(terms + (len(times) - 2) * math.log(math.tau)) / 2
 
 
-@pytest.mark.parametrize("is_regular", [True, False])
-def test_a_constant_velocity_fit_is_the_dense_maximum(x64, is_regular):
+def test_constant_velocity_with_a_step_ties_each_axis_to_one_variance():
+    model = constant_velocity([2.0, 3.0], 1.0, dimensions=2, dt=0.5)
+    pattern, cov = model.own_patterns()["transition.cov"], model.transition.cov
+    assert_allclose(cov, np.kron([[1 / 24, 1 / 8], [1 / 8, 1 / 2]], np.diag([2, 3])), rtol=1e-6)
+    assert pattern.count == 2
+    assert_allclose(pattern.imposed(jnp.asarray(cov)), cov, rtol=1e-6)
+
+
+def test_a_plain_fit_at_irregular_times_is_the_dense_maximum(x64):
     rng = np.random.default_rng(0)
-    times = np.arange(40) / 2 if is_regular else np.append(0, np.cumsum(rng.integers(0, 4, 39))) / 2
+    times = np.append(0, np.cumsum(rng.integers(0, 4, 39))) / 2
     track = np.column_stack([np.sin(times / 2), np.cos(times / 3)]) + rng.normal(size=(40, 2)) * [[0.1, 0.2]]
-    step = {"dt": 0.5} if is_regular else {"times": times + 1e9}
-    fit = ji.fit(constant_velocity(1.0, [1.0, 1.0], dimensions=2, **step), track)
+    fit = ji.fit(constant_velocity(1.0, [1.0, 1.0], dimensions=2, times=times + 1e9), track)
 
     def cost(logs):
         shared, *noises = np.exp(logs)
