@@ -17,6 +17,7 @@ from jaxinf.kalman.learning_start import initialized
 from jaxinf.kalman.learning_variational import variational
 from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized, is_varying
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
+from jaxinf.kalman.start import Diffuse
 from jaxinf.learning.family import Family, Problem, Step, Variational
 from jaxinf.learning.names import named_leaves, part
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
@@ -65,6 +66,14 @@ class LinearGaussianFamily(Family):
         if isinstance(prior, NormalInverseWishart):
             return regression_of(model, name)
         return part(model, name)
+
+    def expect_fittable(self, problem: Problem) -> None:
+        scalable = [problem.patterns.get(name) for name in ("emission.matrix", "transition.cov")]
+        if isinstance(problem.model.initial, Diffuse) and all(p and p.learnt.all() for p in scalable):
+            raise ValueError(
+                "with a Diffuse start the likelihood grows without limit as emission.matrix shrinks and"
+                " transition.cov grows: hold one of them with fixed=, or name what to learn with free="
+            )
 
     def has_em(self, problem: Problem) -> bool:
         # Coefficients under a time-varying covariance have no statistics of a fixed size.

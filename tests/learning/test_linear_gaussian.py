@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, signal, special, stats
 from scipy.linalg import block_diag
 
 import jaxinf as ji
@@ -257,3 +257,40 @@ def test_invalid_values_are_named(data):
         ji.fit(TRUTH, SERIES)
     with pytest.raises(ValueError, match=r"sequence 1 has shape \(3, 1\), but sequence 0 has shape \(2, 2\)"):
         ji.Sequences([np.ones((2, 2)), np.ones((3, 1))])
+
+
+def test_a_diffuse_start_with_a_free_scale_is_refused():
+    step = ji.LinearGaussian(1.0, 1.0)
+    with pytest.raises(ValueError, match="grows without limit"):
+        ji.fit(ji.LinearGaussianSSM(ji.Diffuse(), step, step), Y)
+
+
+def test_one_series_reaches_a_maximum_and_stays_off_the_pole(dtype):
+    def noisy_autoregression(seed, deviation):
+        rng = np.random.default_rng(seed)
+        return (
+            signal.lfilter([1], [1, -0.8], rng.normal(size=300)) + deviation * rng.normal(size=300)
+        ).astype(dtype)
+
+    step = ji.LinearGaussian(0.5, 1.0)
+    start = ji.LinearGaussianSSM(ji.Gaussian(0.0, 1.0), step, step)
+
+    def best(ys, first_variance):
+        """By SciPy, with the sensor's scale held at one and the first state's variance a multiple of Q."""
+
+        def cost(p):
+            mean, variance, total = p[3], first_variance * p[1] ** 2, 0
+            for y in ys.astype(float):
+                spread = variance + p[2] ** 2
+                total += (np.log(2 * np.pi * spread) + (y - mean) ** 2 / spread) / 2
+                mean = p[0] * (mean + variance / spread * (y - mean))
+                variance = p[0] ** 2 * variance * p[2] ** 2 / spread + p[1] ** 2
+            return total
+
+        return -optimize.minimize(cost, [0.8, 1, 1, 0]).fun
+
+    for ys, floor in (noisy_autoregression(0, 1.5), 0), (noisy_autoregression(2, 0), 0.5):
+        fit = ji.fit(start, ys)
+        assert fit.success
+        assert np.diff(fit.history).min() > -(1e-10 if dtype == np.float64 else 1e-3)
+        assert_allclose(fit.log_likelihood, best(ys, floor), atol=1e-4 if dtype == np.float64 else 2e-3)
