@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
 
 from jaxinf._core.maths import divide_or_zero, select
 
 _MOST_TRIALS = 30
 _MEMORY = 8
 _PROBES = 8
+_LARGEST_ERROR = 0.1
 # The next E-step changes the function, so it is not worth climbing once a step promises so little more.
 _LAST_SHARE = 1e-3
 
@@ -27,16 +28,21 @@ class _Search(NamedTuple):
     trials: Array
 
 
-def ascended(terms: Callable[[Array], Array], weights: Array, start: Float[Array, " size"]) -> Array:
-    """A point at which the weighted sum of the log-likelihoods `terms(point)` is no lower than at `start`.
+def ascended(terms: Callable[[list[Array]], Array], weights: Array, parameters: list[Array]) -> list[Array]:
+    """Changes of some vectors that do not lower the weighted sum of the log-likelihoods `terms(changes)`.
 
     Each coordinate is scaled by its Fisher information, which stands in for a learning rate and for units.
     """
+    ends = np.cumsum([len(vector) for vector in parameters])
+    start = jnp.zeros(ends[-1], weights.dtype)
+
+    def parts(point: Array) -> list[Array]:
+        return jnp.split(point, ends[:-1])
 
     def total(point: Array) -> Array:
-        return jnp.where(weights > 0, weights * terms(point), 0).sum()
+        return jnp.where(weights > 0, weights * terms(parts(point)), 0).sum()
 
-    logs, pull = jax.vjp(terms, start)
+    logs, pull = jax.vjp(lambda point: terms(parts(point)), start)
     logs, (slope,) = jnp.where(weights > 0, weights * logs, 0), pull(weights)
 
     # Sums of the terms' gradients with random signs have the sum of their squares as variance.
@@ -45,7 +51,8 @@ def ascended(terms: Callable[[Array], Array], weights: Array, start: Float[Array
         return jnp.hypot(information, pull(signs * jnp.sqrt(weights / _PROBES))[0]), None
 
     roots = lax.scan(probe, jnp.zeros_like(start), jax.random.split(jax.random.key(0), _PROBES))[0]
-    scales = divide_or_zero(1, jnp.maximum(roots, abs(slope) * lax.rsqrt(weights.sum())))
+    roots = jnp.maximum(roots, divide_or_zero(abs(slope), jnp.sqrt(weights.sum())))
+    scales = jnp.concatenate([_scales(*own) for own in zip(parts(roots), parameters, strict=True)])
     first, rounding = logs.sum(), jnp.finfo(start.dtype).eps * abs(logs).sum()
 
     def promises(search: _Search) -> Array:
@@ -74,7 +81,19 @@ def ascended(terms: Callable[[Array], Array], weights: Array, start: Float[Array
 
     empty = jnp.zeros((_MEMORY, len(start)), start.dtype)
     search = _Search(start, first, scales * slope, scales * slope, empty, empty, jnp.int32(0))
-    return lax.while_loop(promises, tried, search).point
+    return parts(lax.while_loop(promises, tried, search).point)
+
+
+def _scales(roots: Array, values: Array) -> Array:
+    """Standard errors, held to the size of the array or to its smallest error, whichever is larger.
+
+    A saturated unit of a network has next to no information, and would be thrown far away.
+    """
+    errors = divide_or_zero(1, roots)
+    limit = jnp.maximum(_LARGEST_ERROR * abs(values).mean(), divide_or_zero(1, roots.max()))
+    return jnp.where(
+        values == 0, errors, jnp.minimum(errors, jnp.maximum(limit, _LARGEST_ERROR * abs(values)))
+    )
 
 
 def _direction(slope: Array, moves: Array, bends: Array) -> Array:

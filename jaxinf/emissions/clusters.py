@@ -9,7 +9,6 @@ from jaxinf._core.maths import divide_or_zero, einsum
 
 _CANDIDATES = 4
 _LLOYD_STEPS = 10
-_SHARED_WEIGHT = 0.1
 
 
 def clustered(
@@ -58,6 +57,8 @@ def clustered(
     return (1 - blur) * labels + blur * noise / noise.sum(1, keepdims=True)
 
 
-def sharing_one_step(weights: Float[Array, "time cluster"], among: Float[Array, " time"]) -> Array:
-    """The weights with a little of an average step in each cluster, so that none is empty or collapses."""
-    return weights + _SHARED_WEIGHT * divide_or_zero(among, among.sum())[:, None]
+def with_floor(
+    weights: Float[Array, "time cluster"], among: Float[Array, " time"], share: float = 0.1
+) -> Array:
+    """The weights with this share of an average step in each cluster, so that none is empty or collapses."""
+    return weights + share * divide_or_zero(among, among.sum())[:, None]

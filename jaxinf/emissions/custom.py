@@ -110,20 +110,25 @@ class Custom(Emission):
         (observations, weights), leaves = statistics, named_leaves(self)
         learnt = {name: pattern for name, pattern in rules.patterns.items() if not pattern.is_fixed}
 
-        def moved(change: Array) -> Custom:
-            changes = jnp.split(change, np.cumsum([pattern.count for pattern in learnt.values()])[:-1])
-            return with_leaves(
-                self,
-                {
-                    name: leaves[name] + (own.reshape(p.labels.shape) if p.is_free else p.by_entry(own))
-                    for (name, p), own in zip(learnt.items(), changes, strict=True)
-                },
-            )
+        def moved(changes: list[Array]) -> Custom:
+            pairs = zip(learnt.items(), changes, strict=True)
+            return with_leaves(self, {n: leaves[n] + _by_entry(p, change) for (n, p), change in pairs})
 
-        start = jnp.zeros(sum(pattern.count for pattern in learnt.values()), weights.dtype)
-        return Fitted(
-            moved(ascended(lambda change: moved(change).evidence(observations).log, weights, start)), {}
-        )
+        values = [_by_label(pattern, leaves[name]) for name, pattern in learnt.items()]
+        changes = ascended(lambda changes: moved(changes).evidence(observations).log, weights, values)
+        return Fitted(moved(changes), {})
+
+
+def _by_entry(pattern: Pattern, values: Array) -> Array:
+    return values.reshape(pattern.labels.shape) if pattern.is_free else pattern.by_entry(values)
+
+
+def _by_label(pattern: Pattern, entries: Array) -> Array:
+    return (
+        entries.ravel()
+        if pattern.is_free
+        else pattern.by_label(entries) / pattern.by_label(jnp.ones_like(entries))
+    )
 
 
 def _is_list_of_numbers(value: Any) -> bool:

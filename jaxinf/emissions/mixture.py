@@ -17,7 +17,7 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import Emission, Evidence
 from jaxinf.emissions.categorical import Categorical
-from jaxinf.emissions.clusters import clustered, sharing_one_step
+from jaxinf.emissions.clusters import clustered, with_floor
 from jaxinf.emissions.probabilities import as_evidence, distribution_checks, is_zero, log_of
 from jaxinf.emissions.rules import Fitted, Rules, fitted_distributions, is_negligible, log_gaps, prefixed
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
@@ -162,7 +162,7 @@ class Mixture(Emission):
         def of_state(own: Array) -> Array:
             members = jnp.where(own >= own.max() / 2, own, 0)
             labels = clustered(features, members, self.weights.shape[1], flat.blur, key)
-            return sharing_one_step(labels * members[:, None], members)
+            return with_floor(labels * members[:, None], members)
 
         weights = lax.map(of_state, weights.T).swapaxes(0, 1)
         inner = flat.first_statistics(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from jaxinf._core.arguments import expect_shape
+from jaxinf._core.kernel import tuned
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.members import in_any_member
@@ -18,12 +20,13 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import Evidence
 from jaxinf.emissions.gaussians import Gaussians
-from jaxinf.emissions.normal import coordinate_moments
 from jaxinf.emissions.rows import block_shape, by_block
 from jaxinf.emissions.rules import Rules
+from jaxinf.emissions.weighted_moments import coordinate_moments, joint_moments
 from jaxinf.learning.moments import Moments, moments_of, pooled
 from jaxinf.learning.patterns import Kind
 from jaxinf.linalg.factor import is_symmetric
+from jaxinf.linalg.matrix import SMALL
 
 
 @record
@@ -88,15 +91,10 @@ class MultivariateNormal(Gaussians):
         whiten = lax.linalg.triangular_solve(roots, identity, left_side=True, lower=True)
         whiten = jnp.broadcast_to(whiten, (len(means), *covs.shape[1:]))
         peaks = -(jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)) + math.log(math.tau) / 2).sum(1)
-
-        @jax.checkpoint
-        def of_block(block: Array) -> Array:
-            # Centring comes before the product, which would otherwise cancel far from the origin.
-            absent = jnp.isnan(block)
-            z = einsum("kij,kjt->kit", whiten, jnp.where(absent.T[None], 0, block.T[None] - means[..., None]))
-            return jnp.where(absent.any(1, keepdims=True), 0, (peaks[:, None] - (z * z).sum(1) / 2).T)
-
-        log = lax.collapse(by_block(of_block, means.size, observations), 0, 2)[: len(observations)]
+        distances = tuned(_distances, _distances_written_out) if means.shape[1] <= SMALL else _distances
+        # A stand-in among the means keeps the derivatives of a missing value finite, wherever the origin is.
+        values = jnp.where(missing, lax.stop_gradient(means[:1]), observations)
+        log = jnp.where(missing[:, :1], 0, peaks[None] - distances(means, whiten, values) / 2)
 
         def with_gaps(log: Array) -> Array:
             rows, parts = self._over_gaps(observations, lambda _, given: given.log_density.T)
@@ -123,7 +121,7 @@ class MultivariateNormal(Gaussians):
 
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
         missing = jnp.isnan(observations)
-        complete = _complete_moments(observations, weights)
+        complete = joint_moments(observations, weights)
 
         def completed(rows: Array, given: _Conditioned) -> Moments:
             own = jnp.take(weights, rows, axis=0, mode="fill", fill_value=0).T
@@ -139,6 +137,7 @@ class MultivariateNormal(Gaussians):
     def first_statistics(self, observations: Array, weights: Array, rules: Rules, key: Array) -> Moments:
         # Gaps cannot be filled in before there are parameters, so the start has no correlations.
         weight, mean, scatter = coordinate_moments(observations, weights)
+        mean, scatter = mean[..., 0], scatter[..., 0, 0]
         total = weight.max(1)
         variances = jnp.where(
             weight > 0, divide_or_zero(scatter, weight), self.moments()[1].diagonal(0, 1, 2)
@@ -201,19 +200,22 @@ def _conditioned(means: Array, covs: Array, values: Float[Array, "size time"]) -
     return _Conditioned(log, values, jnp.where((missing[:, None] & missing[None])[None], covs, 0))
 
 
-def _complete_moments(observations: Array, weights: Array) -> Moments:
-    """For each state, the moments of the steps without gaps."""
-    complete = ~jnp.isnan(observations).any(1, keepdims=True)
-    values, weights = jnp.where(complete, observations, 0), jnp.where(complete, weights, 0)
-    weight = weights.sum(0)
-    centres = divide_or_zero(einsum("tk,ti->ki", weights, values), weight[:, None])
+def _distances(means: Array, whiten: Array, values: Float[Array, "time size"]) -> Float[Array, "time state"]:
+    """The squared Mahalanobis distances. Centring comes first, or they would cancel far from the origin."""
 
-    def of_block(values: Array, weights: Array) -> tuple[Array, Array]:
-        residuals = values.T[None] - centres[..., None]
-        weighted = weights.T[:, None] * residuals
-        return weighted.sum(2), einsum("kit,kjt->kij", weighted, residuals)
+    @jax.checkpoint
+    def of_block(block: Array) -> Array:
+        z = einsum("kij,kjt->kit", whiten, block.T[None] - means[..., None])
+        return (z * z).sum(1).T
 
-    sums, squares = (part.sum(0) for part in by_block(of_block, centres.size, values, weights))
-    offsets = divide_or_zero(sums, weight[:, None])
-    scatter = squares - sums[:, :, None] * offsets[:, None]
-    return Moments(weight, centres + offsets, (scatter + scatter.mT) / 2)
+    return lax.collapse(by_block(of_block, means.size, values), 0, 2)[: len(values)]
+
+
+def _distances_written_out(means: Array, whiten: Array, values: Array) -> Array:
+    """The same as one element-wise loop, which for small sizes is eight times as fast on a CPU."""
+    size, whiten = means.shape[1], lax.optimization_barrier(whiten.transpose(1, 2, 0))
+    residuals = [
+        values[:, j, None] - centres[None] for j, centres in enumerate(lax.optimization_barrier(means.T))
+    ]
+    rows = (reduce(jnp.add, (residuals[j] * whiten[i, j][None] for j in range(i + 1))) for i in range(size))
+    return reduce(jnp.add, (z * z for z in rows))

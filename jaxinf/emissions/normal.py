@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.arguments import expect_shape
-from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import Evidence, independent_coordinates, independent_moments, over_coordinates
 from jaxinf.emissions.gaussians import Gaussians
-from jaxinf.emissions.rows import by_block, observed_sums
 from jaxinf.emissions.rules import Rules
+from jaxinf.emissions.weighted_moments import coordinate_moments
 from jaxinf.learning.moments import Moments
 from jaxinf.learning.patterns import Kind
 
@@ -79,23 +79,7 @@ class Normal(Gaussians):
         return log + einsum("td,kd->tk", seen, self.log_gaps(rules).reshape(len(self.means), -1))
 
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
-        weight, mean, scatter = coordinate_moments(observations, weights)
-        return Moments(weight.ravel(), mean.reshape(-1, 1), scatter.reshape(-1, 1, 1))
-
-
-def coordinate_moments(observations: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """For each state and coordinate: the weight of what is observed, its mean, and the squares about that."""
-    sums, weight = observed_sums(observations, weights)
-    centres = divide_or_zero(sums, weight)
-
-    def of_block(values: Array, weights: Array) -> tuple[Array, Array]:
-        residuals = jnp.where(jnp.isnan(values.T)[None], 0, values.T[None] - centres[..., None])
-        weighted = weights.T[:, None] * residuals
-        return weighted.sum(2), (weighted * residuals).sum(2)
-
-    sums, squares = (part.sum(0) for part in by_block(of_block, centres.size, observations, weights))
-    offsets = divide_or_zero(sums, weight)
-    return weight, centres + offsets, jnp.maximum(squares - sums * offsets, 0)
+        return jax.tree.map(lambda part: lax.collapse(part, 0, 2), coordinate_moments(observations, weights))
 
 
 def _standardized(values: Array, means: Array, variances: Array) -> Array:

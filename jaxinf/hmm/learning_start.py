@@ -10,17 +10,18 @@ from jaxtyping import Float
 
 from jaxinf._core.maths import divide_or_zero, einsum, select
 from jaxinf.emissions import Emission
-from jaxinf.emissions.clusters import clustered, sharing_one_step
+from jaxinf.emissions.clusters import clustered, with_floor
 from jaxinf.emissions.rules import Rules
 from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm.learning_step import all_rows, by_group, chain_parameters, learns, with_parameters
 from jaxinf.hmm.model import HMM, states_of
-from jaxinf.hmm.numbers import Scaled
+from jaxinf.hmm.numbers import Wide
 from jaxinf.hmm.transitions import as_operator
 from jaxinf.learning.counts import fitted_probabilities
 from jaxinf.learning.sequences import Sequences
 
 _MIXTURE_STEPS = 20
+_FLOOR = 1e-3  # more would widen components that are far apart
 # In nats for each step. Free states fit all clusters alike, and then take them in their order.
 _PREFERENCE = 1e-2
 _WORST_FIT = -1e6
@@ -38,7 +39,7 @@ def initialized(model: HMM, data: Sequences, rules: Rules, key: Array) -> HMM:
 
     @jax.jit
     def seeded(weights: Array) -> Emission:
-        weights = sharing_one_step(weights, seen)
+        weights = with_floor(weights, seen)
         statistics = model.emission.first_statistics(rows, weights, of_emission, emission_key)
         return model.emission.fitted(statistics, of_emission).value
 
@@ -113,7 +114,7 @@ def _mixture(
         weights = jnp.nan_to_num(jax.nn.softmax(log, 1)) * seen[:, None]
         if not learns(rules):
             return emission, weights
-        fitted = emission.fitted(emission.statistics(rows, sharing_one_step(weights, seen), rules), rules)
+        fitted = emission.fitted(emission.statistics(rows, with_floor(weights, seen, _FLOOR), rules), rules)
         collapsed = jnp.bool(False) if fitted.collapsed is None else fitted.collapsed.any()
         return select(collapsed, emission, fitted.value), weights
 
@@ -123,7 +124,7 @@ def _mixture(
 def _moves(transition: Any, weights: list[Array]) -> Array:
     """The weight of each pair of states at neighbouring steps, in the layout of the transition."""
     leaving, arriving = (
-        Scaled(jnp.concatenate([lax.collapse(part[:, steps], 0, 2) for part in weights]))
+        Wide.of(jnp.concatenate([lax.collapse(part[:, steps], 0, 2) for part in weights]))
         for steps in (slice(None, -1), slice(1, None))
     )
-    return jax.tree.leaves(as_operator(transition).flows(leaving, arriving))[0]
+    return as_operator(transition).flows(leaving, arriving).table().real()

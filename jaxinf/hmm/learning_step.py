@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.maths import divide_or_zero
+from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.starts import Stationary
-from jaxinf.emissions import Emission, Evidence
+from jaxinf.emissions import Emission, Evidence, LogLikelihoods
 from jaxinf.emissions.rules import Fitted, Rules, fitted_distributions, is_negligible, log_gaps, prefixed
 from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm.chain import Chain, length_of
@@ -64,10 +64,10 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
     rows, of_emission, parameters = all_rows(data), rules.under("emission"), chain_parameters(model)
     expected = {name: probs * jnp.exp(log_gaps(probs, rules, name)) for name, probs in parameters.items()}
     log = model.emission.expected(rows, of_emission)
-    value, counts, weights = _posterior(with_parameters(model, expected, model.emission), log, data)
+    value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data)
 
     # What such a state would learn rests on weights that say only which outlier is the nearest.
-    unvisited = is_negligible(weights.sum(0))
+    unvisited = is_negligible(einsum("t,tk->k", jnp.ones_like(weights[:, 0]), weights))
     emission = Fitted(model.emission, {})
     if learns(of_emission):
         weights = jnp.where(unvisited[None], 0, weights)
@@ -85,6 +85,7 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
     return Step(value, (fitted, posteriors), unvisited, collapsed.reshape(states_of(model), -1).any(1))
 
 
+@jax.jit
 def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
     """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
     initial, totals, weights = initial_of(model), [], []

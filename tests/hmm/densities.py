@@ -14,7 +14,8 @@ def log_table(emission, ys):
     match emission:
         case emissions.Mixture(weights, components):
             with np.errstate(divide="ignore"):
-                return logsumexp(log_table(components, ys) + np.log(weights), -1)
+                logs = logsumexp(log_table(components, ys) + np.log(weights), -1)
+            return np.where(np.isnan(ys).all(1, keepdims=True), 0, logs)
         case emissions.MultivariateNormal(means, covs):
             return _marginal_densities(np.float64(means), np.float64(covs), ys)
         case emissions.Categorical(probs):
