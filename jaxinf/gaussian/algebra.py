@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxinf._core.maths import divide_or_zero
 from jaxinf.gaussian.flat import Flat, eliminate, in_one_lane
 from jaxinf.linalg.factor import Factor
-from jaxinf.linalg.gram_schmidt import triangularize
+from jaxinf.linalg.gram_schmidt import triangularize, triangularize_in_loop
 from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, transposed, with_lanes
 
 
@@ -43,6 +43,12 @@ def condition(
     Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts nothing.
     """
     return _split(*_triangularized(*_joint(prior, matrix, noise, observed, recall), matrix), matrix, recall)
+
+
+def condition_in_loop(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Update, Factor]:
+    """`condition` for a branch that seldom runs, where the time to compile matters most."""
+    joint = _joint(prior, matrix, noise, observed, False)
+    return _split(*triangularize_in_loop(*joint), matrix, False)[:2]
 
 
 def condition_diffuse(

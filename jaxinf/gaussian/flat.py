@@ -42,6 +42,7 @@ class _Partial(NamedTuple):
     places: Bool[Array, "pivots flat"]
     finite: Array
     floors: Array
+    coefficients: Array
 
 
 def mapped(matrix: Array, loadings: Array) -> Array:
@@ -77,12 +78,12 @@ def eliminate(flat: Flat, matrix: Array, observed: Array, finite: Array, floors:
 
     def eliminated() -> Eliminated:
         seen = jnp.where(observed[:, None], mapped(matrix, flat.state), 0)
-        start = _Partial(jnp.concatenate([seen, *flat]), jnp.zeros((m + n, count), bool), finite, floors)
-        loadings, places, *rest = take_places(start)
-        weights = jnp.where(places, loadings[: m + n], 0)
-        columns = product(loadings[: len(finite)], places.T.astype(loadings.dtype))
+        loadings, places = jnp.concatenate([seen, *flat]), jnp.zeros((m + n, count), bool)
+        found = take_places(_Partial(loadings, places, finite, floors, coefficients))
+        loadings, places = found.loadings, found.places
         left = Flat(jnp.where(places[m:].any(0)[None], loadings[m : m + n], 0), loadings[m + n :])
-        return Eliminated(rest[0], rest[1], divide_or_zero(columns, weights.sum(1)[None]), weights, left)
+        weights = jnp.where(places, loadings[: m + n], 0)
+        return Eliminated(found.finite, found.floors, found.coefficients, weights, left)
 
     return lax.cond(jnp.any(flat.state != 0), eliminated, lambda: nothing)
 
@@ -94,7 +95,7 @@ def _take_places(start: _Partial) -> _Partial:
 
 
 def _take_place(m: int, step: Array, partial: _Partial) -> _Partial:
-    loadings, places, finite, floors = partial
+    loadings, places, finite, floors, coefficients = partial
     rows, columns = (np.arange(size, dtype=np.int32) for size in places.shape)
     free = jnp.where(places.any(0)[None], 0, loadings[: len(places)])
     # The coordinates of y have their order. Of x the largest goes first, which bounds the coefficients.
@@ -123,6 +124,7 @@ def _take_place(m: int, step: Array, partial: _Partial) -> _Partial:
         places | ((rows == pivot)[:, None] & chosen[None]),
         finite - outer(column, at(finite, pivot)),
         floors + inherited,
+        coefficients + jnp.where((rows == pivot)[None], column[:, None], 0),
     )
 
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxinf._core.loop import at
 from jaxinf._core.maths import compensated_add, divide_or_zero
 from jaxinf.gaussian import Gaussian
-from jaxinf.gaussian.algebra import condition
+from jaxinf.gaussian.algebra import condition_in_loop
 from jaxinf.kalman.model import (
     Moment,
     Problem,
@@ -54,7 +54,7 @@ def refit(problem: Problem, observed: Array, moments: bool) -> Refit:
     def step(carried: Any, now: tuple[Moment, Array]) -> tuple[Any, Any]:
         (means, predicted, fit, total), (moment, seen) = carried, now
         transition, emission = in_force(constant, moment)
-        update, filtered, _ = condition(predicted, emission.matrix, emission.cov, seen, False)
+        update, filtered = condition_in_loop(predicted, emission.matrix, emission.cov, seen)
         # The columns are the responses to δ, and then the value at δ = 0.
         residual = moment.observation - mean_given(emission, means[:, -1], moment.inputs)
         residuals = jnp.column_stack([-product(emission.matrix, means[:, :-1]), residual])
