@@ -79,8 +79,10 @@ def _by_order(initial: Array, moves: Any, weights: Weight) -> tuple[Array, Array
 
     # Without the checkpoint, reverse mode would keep a square table for each step.
     @jax.checkpoint
-    def step(move: Any, message: Graded, weight: Weight) -> tuple[Graded, tuple[Array, Array]]:
+    def step(move: Any, message: Graded, weight: Weight) -> tuple[Graded, tuple[Graded, Array]]:
         joint, scale, _ = (message * weight).normalized()
-        return move.push(joint), (joint.real(), scale)
+        return move.push(joint), (joint, scale)
 
-    return moves.map(Weight.of).scan(step, Graded.of(initial), weights)[1]
+    joints, scales = moves.map(Weight.of).scan(step, Graded.of(initial), weights)[1]
+    # Converting within the loop would add a fifth to its time.
+    return jax.vmap(Graded.real)(joints), scales
