@@ -81,6 +81,7 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
         parameters[name], own, _ = fitted_distributions(getattr(counts, name), probs, rules, name)
         posteriors |= own
     collapsed = jnp.zeros_like(unvisited) if emission.collapsed is None else emission.collapsed
+    collapsed &= jnp.isfinite(value)
     fitted = with_parameters(model, parameters, emission.value)
     return Step(value, (fitted, posteriors), unvisited, collapsed.reshape(states_of(model), -1).any(1))
 
@@ -89,6 +90,7 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
 def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
     """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
     initial, totals, weights = initial_of(model), [], []
+    valid = ~jnp.isnan(initial).any()  # an invalid problem starts from NaN
 
     def of_chain(chain: Chain) -> tuple[Any, Array]:
         value, posterior = smoothed(chain, pairwise=False)
@@ -99,9 +101,7 @@ def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, 
         routine = in_groups(of_chain, tables[0].size)
 
         def of_sequence(series: Array, table: Array, routine: Any = routine) -> tuple[Any, Array]:
-            return routine(
-                Chain(initial, model.transition, Evidence(table), length_of(series), jnp.bool(True))
-            )
+            return routine(Chain(initial, model.transition, Evidence(table), length_of(series), valid))
 
         total, probs = group._replace(inputs=tables).map(of_sequence)
         totals.append(total)

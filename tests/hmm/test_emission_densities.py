@@ -88,7 +88,6 @@ def test_a_custom_density_never_sees_a_missing_step():
     ("emission", "message"),
     [
         (emissions.MultivariateNormal(MEANS[0], np.ones((2, 3))), "Normal takes variances alone"),
-        (emissions.MultivariateNormal(MEANS[0], np.ones((3, 3))), "not symmetric and positive definite"),
         (
             emissions.Mixture(WEIGHTS, emissions.Poisson(np.ones((2, 3)))),
             r"components.rates has shape \(2, 3\)",
@@ -101,3 +100,9 @@ def test_a_custom_density_never_sees_a_missing_step():
 def test_bad_emissions_are_refused(emission, message):
     with pytest.raises(ValueError, match=message):
         ji.log_likelihood(ji.HMM(WEIGHTS[0], WEIGHTS, emission), REALS)
+
+
+def test_singular_and_lopsided_covariances_are_invalid():
+    covs = np.float32([[[1, 0.5], [0.5, 1]], [[1, 1], [1, 1]], [[1, 0.5], [0, 1]]])
+    holds = jax.jit(lambda e: e.parameter_checks()[1].holds)(emissions.MultivariateNormal(covs[:, 0], covs))
+    assert holds.tolist() == [True, False, False]

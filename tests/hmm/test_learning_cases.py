@@ -55,6 +55,12 @@ def test_a_collapse_is_finite_reported_and_free_of_units(dtype, tolerance, value
     assert 0 < variances[0][1] < 1e-9 and abs(np.log(variances[0][1] / variances[1][1])) < 5
 
 
+def test_impossible_data_end_the_fit_with_a_status(x64):
+    fit = fitted(unit_normal([0.5, 0.5], STICKY, [0, 1], np.float64), [1, 1e200], np.float64)
+    assert fit.status == ji.Status.IMPOSSIBLE_OBSERVATIONS and not fit.collapsed.any()
+    assert_array_equal(fit.model.emission.means, [0, 1])
+
+
 def test_an_invalid_start_is_refused(x64):
     with pytest.raises(ValueError, match="a row of transition does not sum to one"):
         fitted(unit_normal([0.5, 0.5], [[0.9, 0.2], [0.1, 0.9]], [0, 1], np.float64), [1, 2], np.float64)

@@ -59,9 +59,13 @@ def test_a_mixture_divides_each_state():
     assert_allclose(start.emission.components.means, [[0, 10], [100, 110], [200, 210]], atol=1)
 
 
-def test_restarts_leave_a_symmetric_start_of_symbols():
-    probs = 0.05 + 0.35 * np.repeat(np.eye(3), 2, 1)
+def test_symbols_are_grouped_by_their_neighbours_and_none_is_ruled_out():
+    probs = 0.02 + 0.44 * np.tile(np.eye(3), 2)
     ys = with_gaps((np.random.default_rng(2).random((600, 1)) > probs.cumsum(1)[PATH]).sum(1))
-    start = ji.HMM(*UNIFORM, emissions.Categorical(np.full((3, 6), 1 / 6)))
-    fit = ji.fit(start, ys, restarts=2, key=jax.random.key(0))
-    assert_allclose(sorted(np.asarray(fit.model.emission.probs).tolist(), key=np.argmax), probs, atol=0.15)
+    model = ji.HMM(*UNIFORM, emissions.Categorical(np.full((3, 6), 1 / 6)))
+    first, second = (
+        np.asarray(ji.initialize(model, ys, key=jax.random.key(i)).emission.probs) for i in (0, 1)
+    )
+    favourites = np.sort(np.argsort(first)[:, -2:])
+    assert sorted(favourites.tolist()) == [[0, 3], [1, 4], [2, 5]]
+    assert first.min() > 0.01 and (first != second).any()
