@@ -12,13 +12,16 @@ from jaxinf._core.loop import at
 from jaxinf.kalman.inference import GaussianFiltered, filter
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.kalman.stepwise.series import Reading, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.series import Reading, View, call, follow, posed, series_of
 from jaxinf.kalman.stepwise.spread import shifted
 from jaxinf.kalman.stepwise.twin import with_twin
 
-_OLDEST = Reading(
-    lambda view: view.after.lagged_cov(at(view.after.lagged, 0)), lambda means, _: at(means.lagged, 0)
-)
+
+def _oldest_cov(view: View) -> Array:
+    return view.after.lagged_covs(jax.tree.map(lambda leaf: leaf[:1], view.after.lagged))[0]
+
+
+_OLDEST = Reading(_oldest_cov, lambda means, _: at(means.lagged, 0))
 
 
 def fixed_lag_smoother(
@@ -51,7 +54,7 @@ def _smooth(lag: int, *arguments: Any) -> GaussianFiltered:
 
     def compute(differentiable: bool, problem: Problem) -> tuple[Any, Array]:
         ((spread, _), means, covs, oldest), status = follow(_OLDEST, differentiable, *series_of(problem, lag))
-        last = means.lagged, jax.vmap(spread.lagged_cov)(shifted(spread.lagged, spread.as_lagged()))
+        last = means.lagged, spread.lagged_covs(shifted(spread.lagged, spread.as_lagged()))
         moments = jax.tree.map(lambda early, late: jnp.concatenate([early[lag:], late]), (oldest, covs), last)
         return answered(status, moments, means.total), status
 

@@ -101,7 +101,9 @@ def _call(model: Any, belief: GaussianBelief, observation: Any, inputs: Any, mas
     inputs = None if inputs is None else _in_dtype(inputs, "inputs", dtype)
     step = _Step(*parts, belief, observation, inputs, mask)
     result = _step(step)
-    refuse_invalid(result.mean, result.status, lambda: _checked(_with_all_axes(step))[1])
+    # Reading the status as a NumPy array is the quickest way to wait for it.
+    if not isinstance(result.status, jax.core.Tracer) and np.asarray(result.status):
+        refuse_invalid(result, result.status, lambda: _checked(_with_all_axes(step))[1])
     return result
 
 
@@ -238,6 +240,6 @@ def _take(differentiable: bool, step: _Step) -> tuple[GaussianBelief, Array]:
 
 def _belief(spread: Spread, means: Means, status: Array) -> tuple[GaussianBelief, Array]:
     status = verdict(status, spread, means._replace(scale=means.state))
-    lagged_cov = None if spread.lagged is None else jax.vmap(spread.lagged_cov)(spread.lagged)
+    lagged_cov = None if spread.lagged is None else spread.lagged_covs(spread.lagged)
     moments, total = answered(status, (means.state, spread.cov(), means.lagged, lagged_cov), means.total)
     return GaussianBelief(*moments, total, status, Memory(spread, means.error, means.scale)), status  # type: ignore[call-arg]

@@ -3,15 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.maths import divide_or_zero
+from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
 from jaxinf.gaussian.algebra import Update, _floors
 from jaxinf.kalman.stepwise.joint import Absorbed, Look, Move, absorb, joint_rows
-from jaxinf.kalman.stepwise.spread import Lagged, Spread, shifted
+from jaxinf.kalman.stepwise.spread import Lagged, Spread, shifted, stacked_covs, stacked_product
 from jaxinf.kalman.stepwise.twin import Regressed, with_changes
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import triangularize
@@ -48,8 +48,11 @@ def fits_one_kernel(spread: Spread, m: int) -> bool:
     """Whether every product in a step with m sensors is small enough to be part of a kernel."""
     n, lag = len(spread.slack), spread.lag()
     sources = 2 * n + m
-    terms = lag * n * n if spread.flat is None else max(lag * n * sources, (m + n + lag * n) * m)
-    return max(n, m) <= SMALL and terms * sources <= 2 * SMALL**3
+    rows = m + n + lag * n
+    terms = 0 if spread.flat is None else rows * m * sources
+    # A kernel cannot share work among threads, as XLA would for much larger arrays.
+    few = rows * sources * spread.slack.dtype.itemsize <= LARGEST_BLOCK_BYTES // 2
+    return max(n, m) <= SMALL and max(terms, lag * n * n) <= 2 * SMALL**3 and few
 
 
 def _factored(spread: Spread, move: Move | None, look: Look | None, absorbed: Absorbed | None) -> Regressed:
@@ -72,12 +75,11 @@ def _factored(spread: Spread, move: Move | None, look: Look | None, absorbed: Ab
 
     columns = lower[: m + n, :m]
     if lagged is not None:
-        weights, shape = states[n:, :recalled], lagged.cov.shape
-        regression = product(weights, lower[m + n :])
-        own = product(weights, rest.loadings).reshape(*shape[:2], -1)
-        cov = lagged.cov + jax.vmap(lambda rows: Factor(rows, rest.variances).cov())(own)
-        lagged = Lagged(regression[:, m:].reshape(shape), cov, jnp.zeros_like(cov), None)
-        columns = jnp.concatenate([columns, regression[:, :m]])
+        weights = states[n:, :recalled].reshape(-1, n, recalled)
+        regression = stacked_product(weights, lower[None, m + n :])
+        cov = lagged.cov + stacked_covs(stacked_product(weights, rest.loadings[None]), rest.variances)
+        lagged = Lagged(regression[..., m:], cov, jnp.zeros_like(cov), None)
+        columns = jnp.concatenate([columns, regression[..., :m].reshape(len(states) - n, m)])
     factor = Factor(lower[m : m + n, m:], pivots[m:])
     return Regressed(Spread(factor, jnp.zeros_like(loadings), None, lagged), columns, pivots[:m])
 

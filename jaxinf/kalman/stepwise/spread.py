@@ -1,6 +1,7 @@
 """The covariance of a belief: a factor for its value, and beside it what a factor cannot hold."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core.maths import einsum
 from jaxinf._core.status import Check
 from jaxinf.gaussian import TimeVarying
 from jaxinf.gaussian.flat import mapped, moved
 from jaxinf.kalman.model import LinearGaussianSSM, factorized, is_varying
 from jaxinf.kalman.start import resolved
 from jaxinf.linalg.factor import Factor
-from jaxinf.linalg.matrix import product, symmetric_part
+from jaxinf.linalg.matrix import SMALL, product, symmetric_part
 
 
 class Lagged(NamedTuple):
@@ -41,19 +43,16 @@ class Spread(NamedTuple):
 
     def cov(self) -> Float[Array, "state state"]:
         """The covariance, with an infinite variance and no covariances for a coordinate that is diffuse."""
-        cov = self.factor.cov() + symmetric_part(self.slack)
-        if self.flat is None:
-            return cov
-        diffuse = (self.flat != 0).any(1)
-        return jnp.where(diffuse[:, None] | diffuse[None], np.diag(np.full(len(cov), np.inf, cov.dtype)), cov)
+        return _with_infinities(self.factor.cov() + symmetric_part(self.slack), self.flat)
 
     def lag(self) -> int:
         """The number of earlier states."""
         return 0 if self.lagged is None else len(self.lagged.cov)
 
-    def lagged_cov(self, lagged: Lagged) -> Float[Array, "state state"]:
-        """The covariance of one earlier state."""
-        return Spread(Factor(lagged.loadings, self.factor.variances), lagged.cov, lagged.flat).cov()
+    def lagged_covs(self, lagged: Lagged) -> Float[Array, "lag state state"]:
+        """The covariances of earlier states."""
+        covs = stacked_covs(lagged.loadings, self.factor.variances) + lagged.cov
+        return jax.vmap(_with_infinities)(covs, lagged.flat)
 
     def through(self, conditional: Any, is_transition: bool = False) -> "Spread":
         """The spread of what a conditional makes of x, only to be read: its noise goes into `slack`."""
@@ -120,3 +119,23 @@ def flat_through(matrix: Array, flat: Array, is_transition: bool) -> Array:
     """matrix @ flat, with zeros where the terms cancel. A zero keeps its derivatives."""
     values = (moved if is_transition else mapped)(*lax.stop_gradient((matrix, flat)))
     return values + change(product(matrix, flat))
+
+
+def stacked_product(a: Float[Array, "lag state inner"], b: Float[Array, "#lag inner columns"]) -> Array:
+    """A B for each earlier state. Written out, since a large reduction is slow and cannot be in a kernel."""
+    if a.shape[1] > SMALL or a.shape[2] > 3 * SMALL:
+        return einsum("lik,lkj->lij", a, b) if len(b) > 1 else einsum("lik,kj->lij", a, b[0])
+    return functools.reduce(jnp.add, (a[:, :, k, None] * b[:, None, k] for k in range(a.shape[2])))
+
+
+def stacked_covs(loadings: Float[Array, "lag state sources"], variances: Array) -> Array:
+    """`Factor.cov` for each earlier state."""
+    covs = stacked_product(loadings * variances[None, None], loadings.swapaxes(1, 2))
+    return jnp.where(np.tri(covs.shape[1], dtype=bool)[None], covs, covs.swapaxes(1, 2))
+
+
+def _with_infinities(cov: Array, flat: Array | None) -> Array:
+    if flat is None:
+        return cov
+    diffuse = (flat != 0).any(1)
+    return jnp.where(diffuse[:, None] | diffuse[None], np.diag(np.full(len(cov), np.inf, cov.dtype)), cov)
