@@ -24,6 +24,9 @@ CENTRE, PROBE, SEARCH, DESCEND = range(4)
 # The most coordinates to probe one by one: for L-BFGS, which gains from it, and for other optimisers.
 MOST_PROBES = 128
 MOST_PROBES_TO_JUDGE = 24
+MOST_EXCUSED = 1e-3  # nats
+# A root's slope, for each observation, is about its variance's shortfall as a factor.
+FAR_TOO_SMALL = 8
 
 
 class Ascent(NamedTuple):
@@ -47,6 +50,7 @@ class _State(NamedTuple):
     search: Search
     descent: Any
     anchor: Array  # the objective at the last survey
+    inflated: Array  # and when variances last grew by themselves
     barren: Array  # the climbs in a row that gained nothing
     escaped: Array  # whether one of those was an escape
     status: Array
@@ -79,7 +83,18 @@ class _Stages:
         descent = self.descender and self.descender.first(zeros)
         running = jnp.int32(Status.MAX_ITERATIONS)
         return _State(
-            zero + CENTRE, centre, free, zeros, best, *parts, descent, best.value, zero, no, running
+            zero + CENTRE,
+            centre,
+            free,
+            zeros,
+            best,
+            *parts,
+            descent,
+            best.value,
+            best.value,
+            zero,
+            no,
+            running,
         )
 
     def _size(self, state: _State) -> Array:
@@ -98,9 +113,16 @@ class _Stages:
         )
         best = found._replace(value=jnp.where(found.is_finite | is_first, found.value, state.best.value))
         state = state._replace(best=best, status=jnp.where(found.is_finite, state.status, failure))
-        return self._probing(
-            state, self.surveyor.begin(state.centre, state.free, state.shape.units, self._size(state))
-        )
+        survey = self.surveyor.begin(state.centre, state.free, state.shape.units, self._size(state))
+        # Under a variance that is far too small, all else would bend to fit the data exactly, and be lost in
+        # a narrow valley. So it first grows by itself, to where EM would put it.
+        excess = jnp.where(self.coordinates.is_root, found.gradient / self.steps, 0)
+        growth = jnp.where(excess > FAR_TOO_SMALL, jnp.log1p(excess) / 2, 0)
+        inflates = growth.any() & (found.value > state.inflated + self.steps)
+        search = self.searcher.begin(state.shape._replace(escape=growth), best, jnp.bool(True))
+        search = search._replace(length=jnp.ones_like(search.length))
+        inflating = state._replace(phase=jnp.int32(SEARCH), trial=growth, search=search, inflated=found.value)
+        return select(inflates, inflating, self._probing(state, survey))
 
     def probed(self, state: _State, found: Point) -> _State:
         arguments = state.centre, state.free, state.best, found, self._size(state)
@@ -124,9 +146,12 @@ class _Stages:
         barren = jnp.where(best.value > state.anchor + level, 0, state.barren + 1)
         escaped = state.escaped & (barren > 0)
         # Rounding may put the tolerance out of reach, and scales alone may hide a gain. A climb tells.
-        is_near = ((shape.promise <= self.tolerance) & self.surveyor.is_full) | (
-            (barren > 0) & (shape.promise <= 4 * level)
+        # Noise beyond plain rounding can also mean a model that the dtype cannot hold, so it excuses little.
+        excused = jnp.maximum(
+            self.tolerance, jnp.maximum(2 * self.surveyor.eps * self._size(state), MOST_EXCUSED)
         )
+        is_near = (shape.promise <= self.tolerance) & self.surveyor.is_full
+        is_near |= (barren > 0) & (shape.promise <= 4 * jnp.minimum(level, excused))
         is_doubtful = shape.escape.any() & ~escaped
         escapes = is_doubtful & (is_near | (barren > 0))
         patience = 2 if self.descender is None else self.descender.MOST_BARREN

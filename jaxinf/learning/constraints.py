@@ -1,6 +1,7 @@
 """From the `fixed=`, `free=` and `tied=` of a fit to the pattern of each parameter."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,43 @@ TIES = "states", "diagonal", "isotropic"
 
 def constrained(defaults: Patterns, fixed: Any, free: Any, tied: Any) -> Patterns:
     """The patterns that a model has by default, with what the user asked for."""
+    # Working them out takes as long as a small fit, so that is done once for each request.
+    try:
+        request = _Request(defaults, fixed, free, tied)
+    except TypeError:
+        return _constrained(defaults, fixed, free, tied)
+    return Patterns(_remembered(request))
+
+
+class _Request:
+    """The arguments of `constrained`, compared by value. Raises `TypeError` unless they are plain data."""
+
+    def __init__(self, defaults: Patterns, *constraints: Any) -> None:
+        self.arguments, self.key = (defaults, *constraints), (tuple(defaults.items()), _frozen(constraints))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Request) and self.key == other.key
+
+
+def _frozen(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return type(value), value
+    if type(value) is np.ndarray and value.dtype.kind in "biu":
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict | list | tuple):
+        return type(value), tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
+    raise TypeError
+
+
+@lru_cache(256)
+def _remembered(request: _Request) -> Patterns:
+    return _constrained(*request.arguments)
+
+
+def _constrained(defaults: Patterns, fixed: Any, free: Any, tied: Any) -> Patterns:
     patterns = Patterns(defaults)
     if free is not None:
         learnt = {name: np.zeros(pattern.labels.shape, bool) for name, pattern in defaults.items()}

@@ -241,8 +241,9 @@ class Coordinates:
     def moved(self, point: Array, step: Array) -> Array:
         """The point after a step, which for a root is about the change of its logarithm."""
         growth = jnp.where(self.is_root, step, 0)
-        # This is sinh(KNEE + growth) / sinh(KNEE), exactly one at zero.
-        factor = 1 + 2 * jnp.sinh(growth / 2) * jnp.cosh(KNEE + growth / 2) / math.sinh(KNEE)
+        # The two forms are equal. One is exact for no step, and the other keeps its digits near zero.
+        near = 1 + 2 * jnp.sinh(growth / 2) * jnp.cosh(KNEE + growth / 2) / math.sinh(KNEE)
+        factor = jnp.where(growth > -1, near, jnp.sinh(KNEE + growth) / math.sinh(KNEE))
         return jnp.where(self.is_root, point * factor, point + step)
 
     def recentred(self, point: Array, step: Array) -> Array:

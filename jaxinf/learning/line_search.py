@@ -98,7 +98,7 @@ class Searcher:
         if self.is_full:
             is_due = (promise < tolerance / 64) | (idle > 2) | (search.lines > 12 + 2 * len(slopes))
         else:
-            is_due = idle > MEMORY
+            is_due = (idle > MEMORY) | (search.lines > 16 * MEMORY)
         is_stuck = (search.refusals >= MOST_REFUSALS) | (
             (before < noise) & (search.refusals >= jnp.where(search.is_escape, 4, 1))
         )

@@ -1,23 +1,29 @@
 """A model's parameters by their dotted names, such as "transition.cov"."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import jax
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+@lru_cache(64)
+def _names(structure: Any) -> list[str]:
+    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
 
 
 def named_leaves(model: Any) -> dict[str, Any]:
     """Every array of a model."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(model)}
+    leaves, structure = jax.tree.flatten(model)
+    return dict(zip(_names(structure), leaves, strict=True))
 
 
 def with_leaves(model: Any, leaves: Mapping[str, Any]) -> Any:
     """The model with some of its arrays replaced."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), model)
+    return jax.tree.unflatten(
+        jax.tree.structure(model), (leaves.get(*pair) for pair in named_leaves(model).items())
+    )
 
 
 def part(model: Any, name: str) -> Any:

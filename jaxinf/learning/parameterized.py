@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +72,7 @@ class _Parameters(Family):
         return {name: mark.learnt(model[name]) for name, mark in self._marked()}
 
     def patterns(self, model: dict[str, Array]) -> Patterns:
-        return Patterns({name: _free(mark.kind, model[name].shape) for name, mark in self._marked()})
+        return Patterns({name: Pattern.free(mark.kind, model[name].shape) for name, mark in self._marked()})
 
     def checks(self, model: dict[str, Array], observations: Array, inputs: Array | None) -> list[Check]:
         return [
@@ -105,9 +104,6 @@ class _Parameters(Family):
         mark = self.marks[self.names.index(name)]
         value = mark.natural(model[name])
         return value[..., None, None] if _is_of_variances(mark, prior) else value
-
-
-_free = lru_cache(256)(Pattern.free)
 
 
 def _label(name: str) -> str:

@@ -39,6 +39,7 @@ class Pattern:
         self.kind, self.labels, self.learnt, self.count = kind, labels, learnt, len(distinct)
         self.scales = np.where(learnt, 1.0 if scales is None else scales, 0.0)
         self._key = kind, labels.shape, labels.tobytes(), self.scales.tobytes()
+        self._hash = hash(self._key)
 
     @classmethod
     @lru_cache(maxsize=64)
@@ -48,7 +49,7 @@ class Pattern:
         return cls(kind, np.minimum(labels, labels.mT) if kind is Kind.COVARIANCE else labels)
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and self._key == other._key

@@ -61,10 +61,9 @@ class Surveyor:
         # A probe of this length, in units of one observation, balances rounding against the third derivative.
         self.length, self.latitude = self.eps ** (1 / 3) / 2, self.eps ** (-1 / 6)
 
-    def _directions(self) -> Array:
-        if self.is_full:
-            return jnp.eye(self.count, dtype=self.dtype)
-        return jax.random.rademacher(jax.random.key(0), (self.count, len(self.is_root)), self.dtype)
+    def _signs(self, survey: Survey) -> Array:
+        key = jax.random.fold_in(jax.random.key(0), survey.direction + self.count * survey.attempts)
+        return jax.random.rademacher(key, survey.lengths.shape, self.dtype)
 
     def _following(self, index: Array, free: Array) -> Array:
         indices = np.arange(self.count, dtype=np.int32)
@@ -95,7 +94,7 @@ class Surveyor:
         """The step to try next."""
         if self.is_full:
             return jnp.where(np.arange(self.count, dtype=np.int32) == survey.direction, survey.lengths, 0)
-        return jnp.where(free, self._directions()[survey.direction] * survey.lengths, 0)
+        return jnp.where(free, self._signs(survey) * survey.lengths, 0)
 
     def record(
         self, survey: Survey, centre: Array, free: Array, here: Point, found: Point, size: Array
@@ -104,7 +103,8 @@ class Surveyor:
         step, change, rise = found.step, found.gradient - here.gradient, found.value - here.value
         expected = (step * (here.gradient + found.gradient)).sum() / 2
         error, rounding = abs(rise - expected), 2 * self.eps * size
-        is_silent = (abs(expected) > 16 * rounding) & (abs(rise) <= 2 * rounding)
+        vanished = ((step != 0) & (abs(found.gradient) < self.eps * abs(here.gradient))).any()
+        is_silent = ((abs(expected) > 16 * rounding) | vanished) & (abs(rise) <= 2 * rounding)
         deaf = (step != 0) & ~self.is_root & is_silent & (survey.attempts > 0) & self.is_full
 
         response = jnp.maximum(abs(step * change), (step * here.gradient) ** 2 / size) / (
@@ -114,14 +114,19 @@ class Surveyor:
         too_long = adapts & (response > self.latitude)
         too_short = adapts & (response < 1 / self.latitude) & ~survey.overshot
         factors = jnp.clip(response, self.eps, 1 / self.eps) ** -0.5
-        factors = jnp.where(too_long | too_short, factors, 1)
+        # Coordinates that are probed together disturb one another's response, until all lengths are right.
+        factors = jnp.where(
+            too_long | too_short, factors, jnp.where(adapts & (not self.is_full), factors**0.5, 1)
+        )
         # A probe that leaves the domain may stay within it on the other side.
         is_rough = ~found.is_finite | (
             (error > 32 * self.length * abs(step * change).sum() + 1e3 * rounding) & adapts.any()
         )
         shorter = jnp.where(self.is_root, -1 / 2, -1 / 64) if self.is_full else -1 / 16
         factors = jnp.where(is_rough & (step != 0) & ~too_long.any(), shorter, factors)
-        may_retry = (survey.attempts < MOST_ATTEMPTS) & (self.is_full | (survey.direction == 0))
+        may_retry = survey.attempts < (
+            MOST_ATTEMPTS if self.is_full else jnp.where(survey.direction == 0, 2 * MOST_ATTEMPTS, 0)
+        )
         again = (factors != 1).any() & may_retry
 
         row = (np.arange(self.count, dtype=np.int32) == survey.direction)[:, None]
@@ -130,7 +135,7 @@ class Surveyor:
             jnp.where(again, survey.direction, self._following(survey.direction, free)),
             jnp.where(again, survey.attempts + 1, 0),
             jnp.where(again, self._exact(survey.lengths * factors, centre), survey.lengths),
-            again & (survey.overshot | is_rough),
+            again & (survey.overshot | is_rough) & self.is_full,
             survey.deaf | deaf,
             jnp.where(row, jnp.where(found.is_finite, change, 0)[None], survey.changes),
             jnp.maximum(survey.noise, noise),
