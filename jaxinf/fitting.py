@@ -7,8 +7,7 @@ from jax import Array
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
 from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
-from jaxinf.learning.sequences import Sequences, as_sequences
-from jaxinf.observed.family import ObservedFamily
+from jaxinf.learning.sequences import as_sequences
 from jaxinf.verbs import engine_of
 
 
@@ -61,7 +60,7 @@ def fit(
             Gradient() if method is None else method, key, restarts, progress, uncertainty
         )
         return parameterized.fit(model, _family, data, (fixed, free, tied), prior, options)
-    problem = posed(_family_for(model, data), model, data, (fixed, free, tied), prior)
+    problem = posed(_family(model).for_data(model, data), model, data, (fixed, free, tied), prior)
     if method is None:
         method = EM() if problem.family.has_em(problem) else Gradient()
     return front.fit(model, problem, front.Options.of(method, key, restarts, progress, uncertainty))
@@ -91,8 +90,3 @@ def initialize(
 
 def _family(model: Any) -> Family:
     return engine_of(model).FAMILY
-
-
-def _family_for(model: Any, data: Sequences) -> Family:
-    family = _family(model)
-    return family.for_data(model, data) if isinstance(family, ObservedFamily) else family

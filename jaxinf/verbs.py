@@ -125,7 +125,7 @@ def log_likelihood(model: Model, observations: Any, *, inputs: Any = None, mask:
     """
     if isinstance(observations, Sequences):
         data = as_sequences(observations, inputs, mask)
-        return front.log_likelihood(engine_of(model).FAMILY, model, data)
+        return front.log_likelihood(engine_of(model).FAMILY.for_data(model, data), model, data)
     return _verb("log_likelihood", model)(model, observations, mask=mask, **_inputs(model, inputs))
 
 
@@ -143,9 +143,9 @@ def decode(model: HMM, observations: Any, *, mask: Any = None) -> HMMPath:
 
     Reference: Bishop, Pattern Recognition and Machine Learning, section 13.2.5.
     """
-    if engine_of(model) is not hmm:
+    if isinstance(model, LinearGaussianSSM):
         raise ValueError("model has no discrete states to decode: its most probable path is smooth(...).mean")
-    return hmm.decode(model, observations, mask=mask)
+    return _verb("decode", model)(model, observations, mask=mask)
 
 
 def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sample:

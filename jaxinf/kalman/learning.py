@@ -11,7 +11,7 @@ from jax import Array
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
 from jaxinf.kalman.learning_expectations import expectations
-from jaxinf.kalman.learning_floor import Floored, away_from_poles, whole
+from jaxinf.kalman.learning_floor import Floored, as_fitted, away_from_poles, whole
 from jaxinf.kalman.learning_regressions import maximized, regression_of, regressions
 from jaxinf.kalman.learning_start import initialized
 from jaxinf.kalman.learning_variational import variational
@@ -90,6 +90,9 @@ class LinearGaussianFamily(Family):
 
     def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         return away_from_poles(problem, run)
+
+    def as_fitted(self, problem: Problem, fitted: Any) -> tuple[Problem, Callable[[Any], Any]]:
+        return as_fitted(problem, fitted)
 
     def variational(self, problem: Problem) -> Variational:
         return variational(problem)

@@ -70,8 +70,7 @@ def whole(model: Any) -> Any:
 def _has_pole(problem: Problem) -> bool:
     name, noise = _name(problem.model), problem.patterns.get("emission.cov")
     return (
-        not isinstance(problem.model, Floored)
-        and len(problem.data) <= problem.data.groups[0].observations.shape[2]
+        len(problem.data) <= problem.data.groups[0].observations.shape[2]
         and bool(name)
         and problem.patterns[name].is_free
         and not (noise is None or noise.is_fixed)
@@ -101,7 +100,7 @@ def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         found, sensors = whole(fit.model), _first(fit.model.emission.matrix)
         floor = _mapped(sensors, fit.model.shares * _gathered(found))
         rests = _multiple(floor, _mapped(sensors, part(found, name)) + found.emission.cov) > RESTING
-        return dataclasses.replace(fit, model=dataclasses.replace(model, **vars(found))), rests
+        return fit, rests
 
     def again(state: tuple[Array, Fit, Array]) -> tuple[Array, Fit, Array]:
         height = jnp.where(state[0] == 0, FIRST_ATTEMPT, 1).astype(cov.dtype)
@@ -111,3 +110,14 @@ def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
     zero = jnp.zeros((), cov.dtype)
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(attempt, zero)[0])
     return lax.while_loop(lambda state: state[2], again, (zero, blank, jnp.bool(True)))[1]
+
+
+def as_fitted(problem: Problem, fitted: Any) -> tuple[Problem, Callable[[Any], Any]]:
+    """See `Family.as_fitted`."""
+    if not isinstance(fitted, Floored):
+        return problem, lambda same: same
+    given = problem.model
+    floored = Floored(given.initial, given.transition, given.emission, fitted.shares)
+    return dataclasses.replace(problem, model=floored), lambda model: dataclasses.replace(
+        given, **vars(whole(model))
+    )

@@ -26,7 +26,7 @@ class EM(Method):
         max_iterations: the most passes over the data.
         tolerance: in nats. The fit ends when a run of iterations, longer for a slower fit, has together
             gained less than this, or than the objective's rounding error.
-        accelerate: whether to extrapolate after the first ten iterations. A trial that loses is discarded.
+        accelerate: whether later steps are extrapolated or, for a linear-Gaussian model, taken by L-BFGS.
 
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.1 and 13.3.2.
     """
@@ -40,18 +40,17 @@ class EM(Method):
             raise ValueError(
                 "this model has no EM step for what is to be learnt: use method=jaxinf.Gradient()"
             )
-        most = as_count(self.max_iterations, "max_iterations")
         learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
-        accelerates = self.accelerate and learns
-        if not (accelerates and problem.family.em_crawls and most > STEPS_BEFORE_GRADIENT):
-            return self._iterated(problem, Accelerator(problem.patterns) if accelerates else None, progress)
+        if not (learns and problem.family.em_crawls and self.finds_poles):
+            accelerator = Accelerator(problem.patterns) if self.accelerate and learns else None
+            return self._iterated(problem, accelerator, progress)
+        first = EM(STEPS_BEFORE_GRADIENT, self.tolerance)._iterated(problem, None, progress)
+        rest = Gradient(max_iterations=self.max_iterations - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
+        return _joined(first, rest.run(dataclasses.replace(problem, model=first.model), key, progress))
 
-        def in_two_stages(problem: Problem) -> Fit:
-            first = EM(STEPS_BEFORE_GRADIENT, self.tolerance)._iterated(problem, None, progress)
-            rest = Gradient(max_iterations=most - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
-            return _joined(first, rest.run(dataclasses.replace(problem, model=first.model), key, progress))
-
-        return problem.family.away_from_poles(problem, in_two_stages)
+    @property
+    def finds_poles(self) -> bool:
+        return self.accelerate and as_count(self.max_iterations, "max_iterations") > STEPS_BEFORE_GRADIENT
 
     def _iterated(self, problem: Problem, accelerator: Accelerator | None, progress: bool) -> Fit:
         step = functools.partial(problem.family.em_step, problem)

@@ -77,6 +77,14 @@ class Family(abc.ABC):
     def log_likelihood(self, model: Any, observations: Array, inputs: Array | None) -> Array:
         """Of one sequence, differentiably. It is NaN for an invalid model."""
 
+    def for_data(self, model: Any, data: Sequences) -> "Family":
+        """The family to compile for these data, which may know more about them. This runs outside jit."""
+        return self
+
+    def observed_steps(self, model: Any, data: Sequences) -> Array:
+        """The number of steps that the likelihood covers."""
+        return data.observed_steps()
+
     def total_log_likelihood(self, model: Any, data: Sequences) -> Array:
         """Of all the sequences."""
         return data.total(lambda group: group.map(lambda *one: self.log_likelihood(model, *one)))
@@ -92,6 +100,10 @@ class Family(abc.ABC):
     def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         """`run(problem)`, kept from the points of infinite likelihood that a gradient method would find."""
         return run(problem)
+
+    def as_fitted(self, problem: Problem, fitted: Any) -> tuple[Problem, Callable[[Any], Any]]:
+        """The problem that `away_from_poles` maximised, and the way from its models to the user's kind."""
+        return problem, lambda same: same
 
     def variational(self, problem: Problem) -> Variational:
         """The iteration of variational Bayes."""

@@ -75,25 +75,33 @@ def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -
     valid = status == Status.SUCCESS.value
     # A start of NaN ends the loop at once.
     constant = with_patterns(constant, _nan_unless(valid, constant.model))
-    result = (
-        _best_of(constant, method, options.key, options.restarts, options.progress)
-        if options.restarts
-        else method.run(constant, options.key, options.progress)
-    )
+    whole = underlying(constant, constant.model)
+
+    def run(problem: Problem) -> Fit:
+        if options.restarts:
+            return _best_of(problem, method, options.key, options.restarts, options.progress)
+        return method.run(problem, options.key, options.progress)
+
+    result = problem.family.away_from_poles(constant, run) if method.finds_poles else run(constant)
     result = dataclasses.replace(
         result,
         status=jnp.where(valid, result.status, status),
         free_parameters=problem.family.degrees_of_freedom(constant),
-        observed_steps=problem.data.observed_steps(),
+        observed_steps=whole.family.observed_steps(whole.model, whole.data),
     )
     if isinstance(method, VariationalBayes):
         return without_derivative(problem, result)
-    problem = constant_unless(result.success, with_patterns(problem, problem.model))
+    problem, restored = problem.family.as_fitted(with_patterns(problem, problem.model), result.model)
+    problem = constant_unless(result.success, problem)
     maximum = as_function_of(problem, Maximum(result.model, result.log_likelihood, result.objective))
     if options.uncertainty:
         result = dataclasses.replace(
-            result, uncertainty=uncertainty_of(problem, result.model, result.success, reported)
+            result,
+            uncertainty=uncertainty_of(
+                problem, result.model, result.success, lambda m: reported(restored(m))
+            ),
         )
+    maximum = maximum._replace(model=restored(maximum.model))
     return dataclasses.replace(result, **constant_unless(result.success, maximum)._asdict())
 
 

@@ -54,6 +54,10 @@ class Gradient(Method):
         model = objective.coordinates.model(point)
         return Fit(model, value - problem.log_prior(model), value, *course)
 
+    @property
+    def finds_poles(self) -> bool:
+        return True
+
     def checks(self) -> list[Any]:
         return [] if self.tolerance is None else Method.checks(self)
 

@@ -15,6 +15,11 @@ class Method(abc.ABC):
 
     tolerance: Any
 
+    @property
+    def finds_poles(self) -> bool:
+        """Whether it follows the gradient, which reaches a pole of the likelihood far sooner than EM."""
+        return False
+
     def checks(self) -> list[Check]:
         """The conditions on its options."""
         return [

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import betaln, gammaln, multigammaln, xlog1py, xlogy
+from jax.scipy.special import betaln, gammaln, multigammaln
 
 from jaxinf._core.arguments import as_float, expect_broadcast
 from jaxinf._core.maths import einsum
@@ -76,8 +76,9 @@ class Dirichlet(Prior):
     concentration: Any
 
     def log_density(self, value: Array) -> Array:
-        used = value > 0
-        own = (self.concentration - 1) * jnp.log(jnp.where(used, value, 1)) - gammaln(self.concentration)
+        # A flat prior lets an entry reach zero, and the density must not jump when it does.
+        used = (value > 0) | (self.concentration == 1)
+        own = (self.concentration - 1) * jnp.log(jnp.where(value > 0, value, 1)) - gammaln(self.concentration)
         return jnp.where(used, own, 0).sum() + gammaln(jnp.where(used, self.concentration, 0).sum(-1)).sum()
 
 
@@ -89,9 +90,9 @@ class Beta(Prior):
     b: Any
 
     def log_density(self, value: Array) -> Array:
-        used = (value > 0) & (value < 1)
-        value = jnp.where(used, value, 0.5)
-        own = xlogy(self.a - 1, value) + xlog1py(self.b - 1, -value) - betaln(self.a, self.b)
+        used = ((value > 0) | (self.a == 1)) & ((value < 1) | (self.b == 1))
+        own = (self.a - 1) * jnp.log(jnp.where(value > 0, value, 1)) - betaln(self.a, self.b)
+        own += (self.b - 1) * jnp.log1p(-jnp.where(value < 1, value, 0))
         return jnp.where(used, own, 0).sum()
 
 
@@ -104,7 +105,8 @@ class Gamma(Prior):
 
     def log_density(self, value: Array) -> Array:
         own = (self.shape - 1) * jnp.log(jnp.where(value > 0, value, 1)) - self.rate * value
-        return jnp.where(value > 0, own + self.shape * jnp.log(self.rate) - gammaln(self.shape), 0).sum()
+        used = (value > 0) | (self.shape == 1)
+        return jnp.where(used, own + self.shape * jnp.log(self.rate) - gammaln(self.shape), 0).sum()
 
 
 @record

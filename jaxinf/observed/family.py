@@ -52,6 +52,16 @@ class ObservedFamily(Family):
                 gaps |= to_the_end and bool(missing[:, -lags.order :].any())
         return type(self)(gaps)
 
+    def observed_steps(self, model: Any, data: Sequences) -> Array:
+        lags = self.lags(model)
+
+        def predicted(series: Array, _: Any) -> Array:
+            series = lags.padded(series)
+            seen = ~jnp.isnan(lags.from_start(series, series)).all(1)
+            return seen[lags.order * lags.conditioned :].sum(dtype=jnp.int32)
+
+        return data.total(lambda group: group.map(predicted))
+
     def by_route(
         self, has_gaps: Callable[[], Array], closed: Callable[[], Any], engine: Callable[[], Any]
     ) -> Any:
