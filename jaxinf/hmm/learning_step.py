@@ -1,6 +1,7 @@
 """One E-step and M-step of a hidden Markov model, for maximum likelihood, MAP and variational Bayes alike."""
 
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from jaxinf._core.starts import Stationary
 from jaxinf.emissions import Emission, Evidence, LogLikelihoods
 from jaxinf.emissions.rules import Fitted, Rules, fitted_distributions, is_negligible, log_gaps, prefixed
 from jaxinf.gaussian import TimeVarying
-from jaxinf.hmm.chain import Chain, length_of
+from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.hmm.forward_backward import smoothed
+from jaxinf.hmm.learning_lanes import FEWEST_SEQUENCES, MOST_STATES, side_by_side
 from jaxinf.hmm.model import HMM, initial_of, states_of
 from jaxinf.hmm.schedule import in_groups
+from jaxinf.hmm.transitions import Matrix, Transition, as_operator
 from jaxinf.learning.family import Step
-from jaxinf.learning.sequences import Sequences
+from jaxinf.learning.sequences import Group, Sequences
 
 
 class Counts(NamedTuple):
@@ -89,25 +92,35 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
 @jax.jit
 def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
     """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
-    initial, totals, weights = initial_of(model), [], []
-    valid = ~jnp.isnan(initial).any()  # an invalid problem starts from NaN
+    initial, moves = initial_of(model), as_operator(model.transition)
+    pairs = zip(data.groups, by_group(log, data), strict=True)
+    parts = [
+        _of_group(initial, moves, tables, jax.vmap(length_of)(group.observations)) for group, tables in pairs
+    ]
+    values, transitions, probs = zip(*parts, strict=True)
+    counts = Counts(reduce(jnp.add, (own[:, 0].sum(0) for own in probs)), reduce(jnp.add, transitions))
+    # An invalid problem starts from NaN.
+    value = reported(reduce(jnp.add, values), ~jnp.isnan(initial).any())
+    return value, counts, jnp.concatenate([lax.collapse(own, 0, 2) for own in probs])
 
-    def of_chain(chain: Chain) -> tuple[Any, Array]:
-        value, posterior = smoothed(chain, pairwise=False)
-        probs = jnp.where((chain.times < chain.length)[:, None], posterior.probs, 0)
-        return (value, Counts(probs[0], posterior.transition_counts)), probs
 
-    for group, tables in zip(data.groups, by_group(log, data), strict=True):
-        routine = in_groups(of_chain, tables[0].size)
+def _of_group(initial: Array, moves: Transition, log: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """What `side_by_side` finds, for any transition."""
 
-        def of_sequence(series: Array, table: Array, routine: Any = routine) -> tuple[Any, Array]:
-            return routine(Chain(initial, model.transition, Evidence(table), length_of(series), valid))
+    def of_chain(chain: Chain) -> tuple[Array, Array, Array]:
+        value, (probs, counts, _) = smoothed(chain, pairwise=False)
+        return value, counts, jnp.where((chain.times < chain.length)[:, None], probs, 0)
 
-        total, probs = group._replace(inputs=tables).map(of_sequence)
-        totals.append(total)
-        weights.append(lax.collapse(probs, 0, 2))
-    value, counts = jax.tree.map(lambda *parts: sum(part.sum(0) for part in parts), *totals)
-    return value, counts, jnp.concatenate(weights)
+    def of_sequence(table: Array, length: Array) -> tuple[Array, Array, Array]:
+        return in_groups(of_chain, table.size)(Chain(initial, moves, Evidence(table), length, jnp.bool(True)))
+
+    def one_by_one() -> tuple[Array, Array, Array]:
+        values, counts, probs = Group(log, lengths).map(of_sequence)
+        return values.sum(), counts.sum(0), probs
+
+    if isinstance(moves, Matrix) and moves.states <= MOST_STATES and len(log) >= FEWEST_SEQUENCES:
+        return moves.by_range(one_by_one, lambda: side_by_side(initial, moves.dense(), log, lengths))
+    return one_by_one()
 
 
 def _with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
