@@ -14,6 +14,7 @@ import jaxinf as ji
 
 POINT = np.array([0.7, 1.3])
 SERIES = [0.3, 1.9, float("nan"), 2.2, 0.8]
+LONGER = [0.3, -0.9, 0.1, 2.9, float("nan"), 2.2, 3.4, -0.2, 0.8, 0.2, 2.5, 3.1]
 COUNTS = [0, 3, float("nan"), 4, 1]
 
 
@@ -97,15 +98,48 @@ CALLS = {
 }
 
 
-@pytest.fixture(params=CALLS)
-def call(request):
-    """The call, with its floating-point results as one vector."""
+def online(model):
+    return ji.predict(model, ji.update(model, ji.begin(model, lag=1), 0.3))
+
+
+def fitted(model, p, **options):
+    fit = ji.fit(model, jnp.asarray(LONGER, p.dtype) + p[1] * np.linspace(0, 1, 12, dtype=p.dtype), **options)
+    return fit.model, fit.log_likelihood
+
+
+def start(model, p):
+    return ji.initialize(model, jnp.asarray(LONGER, p.dtype), key=KEY), p
+
+
+# These are built on the calls above and dearer to compile, so they are held to first derivatives.
+COMPOSED = {
+    "forecast Gaussian": lambda p: ji.forecast(tracker(p), SERIES, 2),
+    "forecast HMM": lambda p: ji.forecast(normal(p), SERIES, 2),
+    "sample_posterior Gaussian": lambda p: ji.sample_posterior(KEY, tracker(p, 1), SERIES),
+    "sample_posterior HMM": lambda p: ji.sample_posterior(KEY, normal(p), SERIES),
+    "innovations": lambda p: ji.innovations(tracker(p, 1), SERIES).step_log_likelihoods,
+    "begin update predict Gaussian": lambda p: online(tracker(p)).cov,
+    "begin update predict HMM": lambda p: online(normal(p)).probs,
+    "fit Gaussian": lambda p: fitted(tracker(p, 1), p, free=["transition.matrix", "emission.cov"]),
+    "fit HMM": lambda p: fitted(normal(p), p, fixed="initial"),
+    "initialize Gaussian": lambda p: start(tracker(POINT.astype(p.dtype)), p),
+    "initialize HMM": lambda p: start(normal(POINT.astype(p.dtype)), p),
+}
+
+
+def flattened(function):
+    """The function, with its floating-point results as one vector."""
 
     def flat(p):
-        leaves = jax.tree.leaves(CALLS[request.param](p))
+        leaves = jax.tree.leaves(function(p))
         return jnp.concatenate([leaf.ravel() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)])
 
     return flat
+
+
+@pytest.fixture(params=CALLS)
+def call(request):
+    return flattened(CALLS[request.param])
 
 
 def total(call):
@@ -114,7 +148,22 @@ def total(call):
 
 def test_every_public_function_has_a_contract():
     functions = {name for name in ji.__all__ if type(getattr(ji, name)) is type(total)}
-    assert functions - {"record"} == {name.split()[0] for name in CALLS}
+    assert functions - {"record"} <= {word for name in CALLS | COMPOSED for word in name.split()}
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_composed_calls_batch_differentiate_and_lower(name):
+    function = total(flattened(COMPOSED[name]))
+    batched = jax.vmap(jax.value_and_grad(function))
+    assert_lowers(lambda p: batched(jnp.stack([p, p])))
+    with jax.enable_x64(True):
+        shifts = 1e-3 * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1]])
+        values, gradients = jax.jit(batched)(POINT + shifts)
+        assert_allclose(function(POINT), values[0], rtol=1e-6)
+        with jax.no_tracing():
+            function(POINT * 0.9)
+        assert np.abs(gradients[0]).max() > 1e-3
+        assert_allclose(gradients[0], (values[1:3] - values[3:]) / 2e-3, rtol=1e-3, atol=1e-3)
 
 
 def test_transformations_agree_with_plain_calls(call, x64):
