@@ -1,8 +1,9 @@
-"""A floor under the initial covariance, for fits whose likelihood has a pole.
+"""Fits to so few sequences that the likelihood grows as the initial covariance shrinks.
 
 With no more sequences than sensors, the initial mean can match every first observation in some direction,
-and a variance of zero there has infinite likelihood. Holding `initial.cov` would not help, since a change of
-the state's basis shrinks it as well. So the floor is a share of the noise that the state gathers.
+and a variance of zero there has infinite likelihood. Holding `initial.cov` is not enough, since a change of
+the state's basis shrinks it as well. So a learnt one gets a floor that is a share of the state's own
+noise, and beside a fixed one `transition.cov` is held, which fixes the basis.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.maths import einsum
@@ -18,6 +20,7 @@ from jaxinf._core.records import record
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
 from jaxinf.learning.family import Problem
 from jaxinf.learning.names import named_leaves, part, with_leaves
+from jaxinf.learning.patterns import FIXED, Pattern, Patterns
 from jaxinf.learning.regression import inverse_root
 from jaxinf.learning.results import Fit
 
@@ -25,6 +28,7 @@ from jaxinf.learning.results import Fit
 FIRST_ATTEMPT = 1e-5
 # The share of the first observation's variance that the floor then provides.
 RESTING = 0.05
+DRIVING = "transition.bias", "transition.input_matrix"
 
 
 @record
@@ -78,10 +82,26 @@ def _has_pole(problem: Problem) -> bool:
     )
 
 
+def _in_one_basis(problem: Problem) -> Problem:
+    """The problem with `transition.cov` held, if all that it could add is a change of basis."""
+    patterns, name = problem.patterns, _name(problem.model)
+    noise, others = patterns.get("transition.cov"), ["emission.matrix", "transition.matrix"]
+    if noise is None or not name or not patterns[name].is_fixed or len(problem.data) > len(noise.labels):
+        return problem
+    others = others[: 1 + (len(noise.labels) > 1)] + [n for n in patterns if n in DRIVING]
+    is_redundant = (
+        all(n in patterns and patterns[n].is_free for n in others) and (noise.labels != FIXED).all()
+    )
+    if not is_redundant or any(prior != "emission.cov" for prior in problem.priors):
+        return problem
+    held = Pattern(noise.kind, np.full_like(noise.labels, FIXED))
+    return dataclasses.replace(problem, patterns=Patterns(patterns | {"transition.cov": held}))
+
+
 def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
     """The maximum of the likelihood if there is one, and else the maximum above a floor."""
     if not _has_pole(problem):
-        return run(problem)
+        return run(_in_one_basis(problem))
     model, name = problem.model, _name(problem.model)
     cov, gathered = part(model, name), _gathered(model)
     uncertain = jnp.diagonal(cov) > 0
@@ -115,7 +135,7 @@ def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
 def as_fitted(problem: Problem, fitted: Any) -> tuple[Problem, Callable[[Any], Any]]:
     """See `Family.as_fitted`."""
     if not isinstance(fitted, Floored):
-        return problem, lambda same: same
+        return _in_one_basis(problem), lambda same: same
     given = problem.model
     floored = Floored(given.initial, given.transition, given.emission, fitted.shares)
     return dataclasses.replace(problem, model=floored), lambda model: dataclasses.replace(

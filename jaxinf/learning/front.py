@@ -91,7 +91,9 @@ def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -
     )
     if isinstance(method, VariationalBayes):
         return without_derivative(problem, result)
-    problem, restored = problem.family.as_fitted(with_patterns(problem, problem.model), result.model)
+    problem, restored = with_patterns(problem, problem.model), lambda same: same
+    if method.finds_poles:
+        problem, restored = problem.family.as_fitted(problem, result.model)
     problem = constant_unless(result.success, problem)
     maximum = as_function_of(problem, Maximum(result.model, result.log_likelihood, result.objective))
     if options.uncertainty:

@@ -294,3 +294,7 @@ def test_one_series_reaches_a_maximum_and_stays_off_the_pole(dtype):
         assert fit.success
         assert np.diff(fit.history).min() > -(1e-10 if dtype == np.float64 else 1e-3)
         assert_allclose(fit.log_likelihood, best(ys, floor), atol=1e-4 if dtype == np.float64 else 2e-3)
+    if dtype == np.float32:
+        fit = ji.fit(start, ys, fixed="initial.cov")
+        assert fit.success
+        assert_allclose(fit.log_likelihood, best(ys, 1), atol=2e-3)
