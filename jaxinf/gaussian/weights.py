@@ -166,7 +166,8 @@ def _inverse_root(covs: Array) -> tuple[Array, None, Array]:
 @jax.jit
 def _root(information: Array) -> tuple[Array, Array, Array]:
     eps = float(jnp.finfo(information.dtype).eps)
-    lower, _, is_definite = _cholesky(information, 64 * information.shape[-1] * eps)
+    # Only a direction that rounding the entries could have made may be dropped.
+    lower, _, is_definite = _cholesky(information, 2 * information.shape[-1] * eps)
     usual = lower.mT, jnp.zeros_like(lower), is_definite
 
     def mixed() -> tuple[Array, Array, Array]:

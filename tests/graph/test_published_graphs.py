@@ -36,7 +36,7 @@ def test_pose_graphs_reach_the_published_cost(name, shared_data, x64):
     assert_allclose(sol.cost, FINAL_COSTS[name], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["intel", optimized("sphere2500")])
+@pytest.mark.parametrize("name", ["intel", "CSAIL", optimized("sphere2500")])
 def test_float32_is_within_a_thousandth(name, shared_data):
     sol = ji.solve(*read(shared_data, name))
     assert sol.success and sol.cost.dtype == np.float32
