@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.arguments import float_dtype
-from jaxinf._core.maths import divide_or_zero, nan_unless, sqrt_or_zero
+from jaxinf._core.maths import divide_or_zero, einsum, nan_unless, sqrt_or_zero
 from jaxinf._core.status import Check, Status, first_failure
+from jaxinf.graph import soft_modes
 from jaxinf.graph.elimination import Elimination, Factored
 from jaxinf.graph.formulation import Residuals, run
 from jaxinf.graph.indices import Indices
@@ -20,19 +22,21 @@ from jaxinf.graph.model import Graph
 from jaxinf.graph.solvers import SparseCholesky, solver_for
 from jaxinf.graph.system import GraphSolver
 from jaxinf.graph.topology import Topology, topology_of
+from jaxinf.linalg.conjugate_gradients import Operator
 from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.terms import Term
 
-PRIOR_SHARE = 0.05  # a variance that owes more than this to the vague prior counts as infinite
+# A variance that owes more than the first to the vague prior is unknown, and from the second infinite.
+PRIOR_SHARE, FREE_SHARE = 0.05, 0.5
 
 
 def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, Any] | None = None) -> Any:
     """Blocks of (JᵀΩJ)⁻¹ at `values`, in the tangent spaces of the variables.
 
     Robust losses enter through their weights. A fixed variable has zero variance. A coordinate that the
-    factors do not determine, to the precision of the dtype, has infinite variance. A plain call works in
-    float64 whatever the dtype of its result.
+    factors leave free has infinite variance, and what the dtype cannot resolve is NaN. A plain call works
+    in float64 whatever the dtype of its result.
 
     Args:
         graph: The factors.
@@ -58,7 +62,7 @@ def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, 
     dtype = float_dtype(stacks, [(factor.data, factor.args) for factor in graph.factors.values()])
     if dtype == np.float64 or jax.default_backend() == "tpu" or _is_traced(graph, stacks, jnp.zeros(())):
         return at(stacks)
-    # JᵀΩJ has the square of J's condition number, which a loop of forty poses takes beyond float32.
+    # Float32 cannot resolve the largest graphs, nor very stiff links.
     with jax.enable_x64(True):
         wide = at(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), stacks))
     if _is_traced(wide):  # A residual closes over a tracer, whose transformation goes on in float32.
@@ -101,20 +105,35 @@ def _covariance(
     )
     units = jnp.where(is_fixed, 0, 1 / jnp.where(norms > 0, norms, 1))
 
-    def entries(jitter: Array) -> Any:
-        factored = elimination.factorize(lax.stop_gradient(jacobian), jnp.full_like(norms, jitter))
-        if chosen is None:
-            return _constant(elimination.inverse_diagonal(factored), jacobian)
-        return _joint(elimination, factored, jacobian, jitter, chosen)
+    constant = lax.stop_gradient(jacobian)
 
-    # The inverse is taken under two vague priors. What the factors determine is the same under both.
-    jitter = _least_jitter(elimination, lax.stop_gradient(jacobian), norms)
+    def factorize(jitter: Array) -> Factored:
+        return elimination.factorize(constant, jnp.where(norms > 0, jitter, 1))
+
+    jitter, factored = _least_jitter(elimination, factorize, norms)
+    modes = soft_modes.find(constant, partial(elimination.solve, factored), jitter, norms)
+
+    def parts(vector: Vector) -> Any:
+        return by_kind(vector, jacobian.kinds) if chosen is None else vector[chosen]
+
+    def squares(root: Array) -> Any:
+        return jax.tree.map(lambda rows: einsum("k...i,k...j->...ij", rows, rows), jax.vmap(parts)(root))
+
+    def entries(jitter: Array) -> Any:
+        factored = factorize(jitter)
+        solve = partial(elimination.solve, factored)
+        known = soft_modes.explained(modes, solve)
+        if chosen is not None:
+            rest = soft_modes.given(solve, known)
+            return _joint(lambda b: rest(b) + soft_modes.times_square(modes.held, b), jacobian, chosen)
+        blocks = elimination.inverse_diagonal(factored), squares(known), squares(modes.held)
+        return _constant(jax.tree.map(lambda whole, less, more: whole - less + more, *blocks), jacobian)
+
+    # Apart from the softest modes, the inverse is taken under two vague priors.
     both = lax.map(entries, jitter * jnp.array([1, 4], norms.dtype))
-    result = jax.tree.map(
-        _without_prior, both, by_kind(units, jacobian.kinds) if chosen is None else units[chosen]
-    )
+    result = jax.tree.map(_without_prior, both, squares(modes.free), parts(norms == 0), parts(units))
     status = first_failure(checks)
-    return nan_unless(status == int(Status.SUCCESS), result), status
+    return nan_unless((status == int(Status.SUCCESS)) & modes.is_reliable, result), status
 
 
 def _weighted_blocks(problem: Problem, point: Array) -> list[list[Array]]:
@@ -126,31 +145,29 @@ def _weighted_blocks(problem: Problem, point: Array) -> list[list[Array]]:
     return [[root[..., None] * block for block in own] for root, own in zip(roots, blocks, strict=True)]
 
 
-def _least_jitter(elimination: Elimination, jacobian: Jacobian, norms: Vector) -> Array:
-    """The least multiple of the identity that makes the matrix positive definite despite rounding."""
+def _least_jitter(
+    elimination: Elimination, factorize: Callable[[Array], Factored], norms: Vector
+) -> tuple[Array, Factored]:
+    """A multiple of the identity, a quarter of which outweighs rounding; and the factor with that quarter."""
 
-    def fails(jitter: Array) -> Array:
-        factored = elimination.factorize(jacobian, jnp.full_like(norms, jitter / 4))
-        return ~jnp.all(jnp.isfinite(elimination.solve(factored, jnp.ones_like(norms)))) & (jitter < 1e-3)
+    def retry(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
+        factored = factorize(carry[0])
+        fails = ~jnp.all(jnp.isfinite(elimination.solve(factored, jnp.ones_like(norms))))
+        return 4 * carry[0], factored, fails & (4 * carry[0] < 1e-3)
 
-    def retry(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        return carry[0] * 4, fails(carry[0] * 4)
-
-    start = jnp.full((), 2 * jnp.finfo(norms.dtype).eps, norms.dtype), jnp.bool_(True)
-    return lax.while_loop(lambda carry: carry[1], retry, start)[0]
+    least = jnp.full((), 2 * jnp.finfo(norms.dtype).eps, norms.dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, least))
+    return lax.while_loop(lambda carry: carry[2], retry, (least, blank, jnp.bool_(True)))[:2]
 
 
-def _joint(
-    elimination: Elimination, factored: Factored, jacobian: Jacobian, jitter: Array, chosen: Array
-) -> Array:
+def _joint(solve: Operator, jacobian: Jacobian, chosen: Array) -> Array:
     def product(v: Vector) -> Vector:
-        return jacobian.pull(jacobian.push(v)) + jitter * v
+        return jacobian.pull(jacobian.push(v))
 
     def column(index: Array) -> Array:
         size = sum(kind.length * kind.tangent_size for kind in jacobian.kinds)
-        unit = (jnp.arange(size, dtype=index.dtype) == index).astype(jitter.dtype)
-        solve: Callable[..., Vector] = lambda _, b: elimination.solve(factored, b)  # noqa: E731
-        return lax.custom_linear_solve(product, unit, solve, symmetric=True)[chosen]
+        unit = (jnp.arange(size, dtype=index.dtype) == index).astype(jacobian.blocks[0][0].dtype)
+        return lax.custom_linear_solve(product, unit, lambda _, b: solve(b), symmetric=True)[chosen]
 
     columns = lax.map(column, chosen)
     return columns / 2 + columns.T / 2
@@ -166,12 +183,21 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     raise ValueError("the covariances of all variables have no derivative: choose some with variables=")
 
 
-def _without_prior(both: Array, units: Array) -> Array:
+def _without_prior(both: Array, free: Array, is_untouched: Array, units: Array) -> Array:
     """The limit of a vanishing prior, from the blocks under a prior and under four times its information."""
+
+    def outer(vector: Array, combine: Callable[[Array, Array], Array] = jnp.multiply) -> Array:
+        return combine(vector[..., :, None], vector[..., None, :])
+
     weak, strong = both
-    scale = sqrt_or_zero(jnp.diagonal(lax.stop_gradient(weak), axis1=-2, axis2=-1))
-    share = divide_or_zero(lax.stop_gradient(weak - strong), scale[..., :, None] * scale[..., None, :])
-    is_unknown = (jnp.diagonal(share, axis1=-2, axis2=-1) > PRIOR_SHARE) & (units > 0)
-    is_infinite = is_unknown[..., :, None] & is_unknown[..., None, :] & (jnp.abs(share) > PRIOR_SHARE / 10)
-    finite = (weak + (weak - strong) / 3) * units[..., :, None] * units[..., None, :]
-    return jnp.where(is_infinite, jnp.sign(share) * jnp.inf, finite)
+    # The factor has ones on the diagonal of coordinates that no factor touches.
+    free = free + jnp.where(outer(is_untouched), 10 * lax.stop_gradient(weak), 0)
+    scale = sqrt_or_zero(jnp.diagonal(lax.stop_gradient(weak) + free, axis1=-2, axis2=-1))
+    share = divide_or_zero(lax.stop_gradient(weak - strong) + free, outer(scale))
+    own = jnp.where(units > 0, jnp.diagonal(share, axis1=-2, axis2=-1), 0)
+    is_infinite = outer(own > FREE_SHARE) & (jnp.abs(share) > PRIOR_SHARE / 10)
+    is_unknown = outer((own > PRIOR_SHARE) & (own <= FREE_SHARE), jnp.logical_or)
+    # A free mode is found by iteration, which leaves a trace of it in coordinates that it does not move.
+    is_trace = outer(own > FREE_SHARE, jnp.logical_or) & (jnp.abs(weak) < jnp.finfo(weak.dtype).eps)
+    finite = jnp.where(is_trace, 0, weak + (weak - strong) / 3) * units[..., :, None] * units[..., None, :]
+    return jnp.where(is_unknown, jnp.nan, jnp.where(is_infinite, jnp.sign(share) * jnp.inf, finite))
