@@ -2,14 +2,18 @@
 
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxinf._core.records import record, static
+from jaxinf.graph.formulation import Residuals
+from jaxinf.graph.jacobian import by_kind
 from jaxinf.graph.system import GraphSystem
 from jaxinf.linalg.qr import safe_length
-from jaxinf.nonlinear.problem import Vector
+from jaxinf.nonlinear.chart import is_manifold
+from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.stopping import LEAST_CREDIBLE_RATE, Progress, Stopping, rounding
 from jaxinf.nonlinear.system import System
 
@@ -20,6 +24,10 @@ DRIFT = 1e-2  # the relative growth in one step of a landmark that is on its way
 STIFF = 30  # times the median effect of rounding one coordinate
 SAMPLE_SIZE = 101
 MOST_LOST = 0.03  # of the residual, or 0.1% of the cost, may be the rounding error of stiff links
+# Spreads of the variables, over eps times their size: up to the first they are equal, and from the second
+# their differences have four digits.
+EQUAL, DISTINCT = 4, 1e4
+TURN = 0.01
 
 
 @record
@@ -42,16 +50,19 @@ class ByCost(Stopping):
     def has_converged(
         self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array | float
     ) -> Array:
-        is_accurate, damping = (
-            (system.is_accurate, system.damping) if isinstance(system, GraphSystem) else (True, 0)
+        is_accurate, damping, lost = (
+            (system.is_accurate, system.damping, system.stiff.lost_in_links)
+            if isinstance(system, GraphSystem)
+            else (True, 0, jnp.zeros((), x.dtype))
         )
+        excess = jnp.hypot(system.reducible, jnp.sqrt(2 * lost) / system.residual_norm)
         left, (noise, stiffness) = _attainable(x, system, gauss_newton), self._noise(x, system)
         # Heavy damping makes the promise small anywhere. Variables that a stiff link joins feel any damping
         # as heavy when they move together, and so they do the rounding of the factorisation.
         heaviness = damping * stiffness**2
-        is_credible = (heaviness <= 1) & (
-            (stiffness <= 2) | (system.reducible <= jnp.maximum(self.tolerance + MOST_LOST, 2 * noise))
-        )
+        is_exact_fit = noise >= 1
+        is_slight = is_exact_fit | (excess <= jnp.maximum(self.tolerance + MOST_LOST, 2 * noise))
+        is_credible = (heaviness <= 1) & ((stiffness <= 2) | is_slight)
         is_met = (left <= jnp.maximum(self.tolerance, noise / 8)) & system.is_solved
 
         def shrinks_less_than(rate: float) -> Array:
@@ -71,12 +82,33 @@ class ByCost(Stopping):
         is_spent = shrinks_less_than(0.5) & is_accurate & (creeps | (left <= 2 * noise))
         return (system.residual_norm == 0) | (is_credible & (is_met | is_spent))
 
+    def is_too_coarse(self, problem: Problem, x: Vector, system: System) -> Array:
+        """Whether the cost is limited by the rounding of variables that lie together, far from the origin.
+
+        Rounding also limits the cost of an exact fit near the origin, which is as good as it can be.
+        """
+        function = problem.function
+        assert isinstance(function, Residuals)
+        norms, sizes, spreads, turns = by_kind(system.column_norms, function.kinds), [], [], jnp.bool_(False)
+        for kind, stack in function.values(problem.point(x)).items():
+            weight = jnp.max(norms[kind], initial=0)
+            for leaf in (leaf for leaf in jax.tree.leaves(stack) if leaf.size):
+                size, spread = jnp.max(jnp.abs(leaf), axis=0), jnp.ptp(leaf, axis=0)
+                sizes.append(weight * size.max())
+                spreads.append(weight * spread.max())
+                # Angles still tell poses apart when their positions have merged.
+                turns |= is_manifold(stack) & jnp.any((size < 4 * np.pi) & (spread > TURN))
+        spread, last_digit = jnp.stack(spreads).max(), jnp.finfo(x.dtype).eps * jnp.stack(sizes).max()
+        is_coarse = (turns | (spread > EQUAL * last_digit)) & (spread < DISTINCT * last_digit)
+        return is_coarse & (system.reducible > self.tolerance + MOST_LOST)
+
     def needs_one_last_step(
         self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array
     ) -> Array:
         rate = jnp.maximum(system.reducible * system.residual_norm / promise, LEAST_CREDIBLE_RATE)
         limit = jnp.minimum(self.tolerance / rate, 10 * jnp.finfo(x.dtype).eps ** 0.5)
-        return (system.reducible <= limit) & (rate < 0.5) & system.is_solved
+        is_whole = system.stiff.lost_in_links == 0 if isinstance(system, GraphSystem) else True
+        return (system.reducible <= limit) & (rate < 0.5) & system.is_solved & is_whole
 
     def _loosened(self, factor: float) -> Array:
         return jnp.maximum(self.tolerance, jnp.minimum(factor * self.tolerance, 1e-3))

@@ -17,6 +17,7 @@ from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
 from jaxinf.graph.elimination import Elimination, Factored
 from jaxinf.graph.jacobian import Blocks, Jacobian, column_norms, linearize
+from jaxinf.graph.stiffness import Stiffness, without_rounding
 from jaxinf.linalg.conjugate_gradients import Ending, Iterate, Operator
 from jaxinf.linalg.qr import length, safe_length
 from jaxinf.nonlinear.arguments import ravel
@@ -72,15 +73,21 @@ class GraphSolver(IterativeSolver):
         memory = Memory(factored, jnp.zeros_like(x), zero, zero + jitter, jnp.bool_(False))
         has_landmarks = self.elimination.landmarks is not None
         damping = zero + FIRST_DAMPING_WITH_LANDMARKS * has_landmarks
-        return GraphSystem.blank(problem, x, self, settings, memory, blocks, damping)
+        return GraphSystem.blank(problem, x, self, settings, memory, blocks, damping, Stiffness.none(x.dtype))
 
     def model(self, problem: Problem, state: State, settings: Settings) -> "GraphSystem":
         assert isinstance(state.system, GraphSystem)
         residuals, blocks = _linearize(problem, state.trial)
-        jacobian, norm = Jacobian.of(problem, blocks), safe_length(ravel(residuals))
+        jacobian = Jacobian.of(problem, blocks)
+        norms = column_norms(problem, jacobian)
+        # The norms of landmarks differ widely without any stiff factor.
+        residuals, stiffness = without_rounding(
+            residuals, jacobian, norms, state.trial, checks_links=self.elimination.landmarks is None
+        )
+        norm = safe_length(ravel(residuals))
         gradient = jacobian.pull([divide_or_zero(residual, norm) for residual in residuals])
-        moved = state.system.moved(problem, state.trial, norm, column_norms(problem, jacobian), gradient)
-        return dataclasses.replace(moved, blocks=blocks)
+        moved = state.system.moved(problem, state.trial, norm, norms, gradient)
+        return dataclasses.replace(moved, blocks=blocks, stiff=stiffness)
 
     def corrects(self, rule: Any) -> bool:
         return self.elimination.landmarks is not None and isinstance(rule, LevenbergMarquardt)
@@ -124,6 +131,11 @@ class GraphSystem(OperatorSystem):
 
     blocks: Blocks
     damping: Array  # in units of the squared column norms
+    stiff: Stiffness
+
+    @property
+    def cost(self) -> Array:
+        return self.norm**2 / 2 + self.stiff.lost_in_priors + self.stiff.lost_in_links
 
     @property
     def jacobian(self) -> Jacobian:
@@ -156,6 +168,12 @@ class GraphSystem(OperatorSystem):
         # XLA would fuse a sum of squares with the products before it, into something five times slower.
         change = ravel(self.jacobian.push(moving))
         return slope, einsum("i,i->", change, change)
+
+    def first_radius(self, rule: Any, start_size: Array) -> Array:
+        if self._has_landmarks or not isinstance(rule, LevenbergMarquardt):
+            return super().first_radius(rule, start_size)
+        # The origin of a graph means nothing, and the far end of a chain moves much more than any link.
+        return jnp.full_like(start_size, jnp.inf)
 
     def for_region(self, rule: Any, before: System, scale: Vector, radius: Array) -> Self:
         """The damping that would have brought the last step to the edge, were all curvatures as along it."""
@@ -209,6 +227,7 @@ class GraphSystem(OperatorSystem):
             & (not self._has_landmarks)
             & (solved.reducible <= NEAR)
             & (end.iterations <= FEW_ITERATIONS)
+            & ~(self.stiff.has_links & end.ended(Ending.FLAT))
         )
         is_accurate = end.ended(Ending.SOLVED) | end.ended(Ending.FLAT)
         return dataclasses.replace(solved, memory=memory._replace(is_good=is_good), is_accurate=is_accurate)
@@ -241,9 +260,25 @@ class GraphSystem(OperatorSystem):
     def _solve(self, scale: Vector, edge: Array | None = None) -> Iterate:
         solver = self.context.solver
         assert isinstance(solver, GraphSolver)
-        # In float32 the jitter hides a long graph's softest modes, and only further iterations find them.
-        is_precise = solver.elimination.plan is not None and jnp.finfo(scale.dtype).bits > 32
-        if not is_precise or edge is not None:
+        if solver.elimination.plan is None or edge is not None:
             return super()._solve(scale, edge)
-        size = length(self.gradient(scale))
-        return self.iterate(self._product(scale), scale, lambda _, rest, __: rest <= FORCING * size)
+        gradient, eps = self.gradient(scale), float(jnp.finfo(scale.dtype).eps)
+        size, is_wide = length(gradient), jnp.finfo(scale.dtype).bits > 32
+        # In float32 the jitter hides a long graph's softest modes, and only further iterations find them.
+        is_near = (lambda _, rest, __: rest <= FORCING * size) if is_wide else self._criterion(scale)
+        if self._has_landmarks or self.context.settings.rule.is_second_order:
+            return self.iterate(self._product(scale), scale, is_near)
+
+        def is_solved(solution: Vector, rest: Array, iterations: Array) -> Array:
+            # The variables of a stiff link move together so softly that the jitter holds them back.
+            held_back = self.memory.jitter * length(solution)
+            is_slight = held_back * length(solution) <= -FORCING * jnp.sum(gradient * solution)
+            is_released = ~self.stiff.has_links | is_slight | (rest <= FORCING * held_back)
+            is_noise = self.stiff.has_links & (rest <= (eps if is_wide else eps / 16))
+            return (is_near(solution, rest, iterations) & is_released) | is_noise
+
+        # A product by way of J resolves curvatures down to about eps². But the gauge of an old factor has a
+        # little curvature here, and the solve would follow it far.
+        looks_closer = self.stiff.has_links & jnp.all(self.memory.norms == self.norms)
+        magnification = jnp.where(looks_closer, eps**-0.7, 1).astype(scale.dtype)
+        return self.iterate(self._product(scale), scale, is_solved, magnification=magnification)

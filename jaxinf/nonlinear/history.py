@@ -41,7 +41,7 @@ class History:
     def noted(self, index: Array, before: State, after: State) -> Self:
         """The history with the iteration that led from one state to the next."""
         cost, moved = (
-            after.system.residual_norm**2 / 2,
+            after.system.cost,
             jnp.any(ravel((after.x, after.anchor)) != ravel((before.x, before.anchor))) | before.is_start,
         )
         entry = History(cost, before.damping, safe_length(before.trial - before.x), after.radius, moved)

@@ -163,14 +163,27 @@ class OperatorSystem(System):
         return lambda v: jax.linear_transpose(push, self.x)(push(v))[0]
 
     def iterate(
-        self, product: Operator, scale: Vector, is_solved: Callable[..., Array], edge: Array | None = None
+        self,
+        product: Operator,
+        scale: Vector,
+        is_solved: Callable[..., Array],
+        edge: Array | None = None,
+        magnification: Array | float = 1.0,
     ) -> Iterate:
-        """Conjugate gradients on the free parameters, in units of |r| / scale."""
+        """Conjugate gradients on the free parameters, in units of |r| / scale.
+
+        A direction counts as flat once its curvature times `magnification` is lost in rounding.
+        """
         solver, units = self.context.solver, divide_or_zero(1, jnp.where(self.free, scale, 0))
         assert solver.max_iterations is not None
         precondition = solver.preconditioning(self.problem.point(self.x), self.norms, self.memory, units)
         return conjugate_gradients(
-            product, -self.gradient(scale), is_solved, solver.max_iterations, precondition, edge
+            lambda v: magnification * product(v),
+            -magnification * self.gradient(scale),
+            lambda x, rest, count: is_solved(x, rest / magnification, count),
+            solver.max_iterations,
+            precondition,
+            edge,
         )
 
     @property
@@ -266,6 +279,11 @@ class OperatorSystem(System):
 
     def _solve(self, scale: Vector, edge: Array | None = None) -> Iterate:
         """Minimise the model, in units of |r| / scale. An `edge` is given only if the step will reach it."""
+        product = self._product(jnp.where(self.free, scale, 0))
+        return self.iterate(product, scale, self._criterion(scale, edge), edge)
+
+    def _criterion(self, scale: Vector, edge: Array | None = None) -> Callable[[Vector, Array, Array], Array]:
+        """When that solve may end."""
         eps = float(jnp.finfo(scale.dtype).eps)
         size = length(self.gradient(scale))
         # Below the gradient's own rounding error, a singular system has no solution.
@@ -276,7 +294,7 @@ class OperatorSystem(System):
             is_tight = edge is not None or (iterations < LEAST_ITERATIONS) | self._may_end(solution)
             return rest <= jnp.where(is_tight, eps**0.5 * size, FORCING * size) + noise
 
-        return self.iterate(self._product(jnp.where(self.free, scale, 0)), scale, is_solved, edge)
+        return is_solved
 
 
 def iteration_limit(given: int | None, problem: Problem) -> int:

@@ -179,7 +179,7 @@ def _finish(schedule: _Plain, run: Run, problem: Problem, settings: Settings) ->
     end = schedule.unpack(run.packed)
     problem = around(problem, end)
     sides, reduced, status = conclude(problem, end, settings, isinstance(schedule, _Packed))
-    cost = end.system.residual_norm**2 / 2
+    cost = end.system.cost
     return Minimum(
         problem.point(end.x), cost, sides, reduced.summary(), status, run.spent + end.iterations, run.history
     )

@@ -8,7 +8,7 @@ from jax import Array
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.records import record
 from jaxinf.linalg.qr import safe_length
-from jaxinf.nonlinear.problem import Vector
+from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.system import System
 
 PATIENCE = 8  # accepted steps in a row that improve on nothing
@@ -109,6 +109,10 @@ class Stopping:
             & jnp.all(jnp.abs(gauss_newton) <= eps**0.5 * jnp.abs(x) + eps**0.75 * progress.reach)
         )
         return (meets_tolerance | is_noise | progress.is_negligible(x, gauss_newton, eps)) & system.is_solved
+
+    def is_too_coarse(self, problem: Problem, x: Vector, system: System) -> Array | bool:
+        """Whether a solve that converged has failed nonetheless, for want of digits in x."""
+        return False
 
     def needs_one_last_step(
         self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array

@@ -68,6 +68,11 @@ class System(abc.ABC):
         """|J p| / |r| for the Gauss-Newton step p: the part of the residual that the model can remove."""
 
     @property
+    def cost(self) -> Array:
+        """½|r|²."""
+        return self.residual_norm**2 / 2
+
+    @property
     def is_solved(self) -> Array | bool:
         """Whether the Gauss-Newton step is accurate enough to stop by."""
         return True
@@ -113,6 +118,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def summary(self) -> Any:
         """What `LinearSolver.solution_change` needs of the last model."""
+
+    def first_radius(self, rule: Any, start_size: Array) -> Array:
+        """The radius to begin with, given |scale · x0|."""
+        return jnp.asarray(rule.first_radius(start_size, self.residual_norm))
 
     def for_region(self, rule: Any, before: "System", scale: Vector, radius: Array) -> Self:
         """The system, told of the next step's region, if it can afford only one solve for each step."""

@@ -125,7 +125,7 @@ def advance(
 
     scale = jnp.maximum(jnp.where(is_start | system.forgets_scales, 0, state.scale), system.column_norms)
     step_size = safe_length(jnp.where(is_start, scale * x, state.scale * velocity))
-    first_radius = rule.first_radius(step_size, system.residual_norm)
+    first_radius = system.first_radius(rule, step_size)
     radius = _resized(state.radius, step_size, outcome)
     if system.is_iterative:
         # A step that an iterative solver left short says nothing against a wider region.

@@ -44,6 +44,8 @@ def conclude(
     status = state.status
     if settings.stopping.examines_endings:
         status = rarely(is_doubtful, lambda: examine(is_doubtful, problem, state, free), status)
+    is_too_coarse = converged & settings.stopping.is_too_coarse(problem, state.x, system)
+    status = jnp.where(is_too_coarse, jnp.int32(Status.STALLED), status)
     is_adrift = (converged | stalled) & problem.rejects_everything(state.x)
     return sides, system, jnp.where(is_adrift, jnp.int32(Status.NO_INLIERS), status)
 
