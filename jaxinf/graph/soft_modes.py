@@ -30,7 +30,7 @@ class SoftModes(NamedTuple):
     """Each array of vectors has `MOST_MODES` rows, and the unused ones are zero."""
 
     directions: Array  # V
-    count: Array
+    used: Array  # how many rows
     held: Array  # a root of the covariance of the modes that the factors determine
     free: Array  # the others, as long as a held mode can be
     is_reliable: Array
@@ -72,7 +72,7 @@ def explained(modes: SoftModes, solve: Operator) -> Array:
         direction = modes.directions[index]
         return root.at[index].set(_explained(direction, given(solve, root)(direction)))
 
-    return lax.fori_loop(jnp.int32(0), modes.count, add, jnp.zeros_like(modes.directions))
+    return lax.fori_loop(jnp.int32(0), modes.used, add, jnp.zeros_like(modes.directions))
 
 
 def given(solve: Operator, root: Array) -> Operator:
