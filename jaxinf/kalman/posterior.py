@@ -26,7 +26,7 @@ from jaxinf.kalman.start import Diffuse, resolved
 from jaxinf.kalman.stepwise.series import call, checks_of, posed
 from jaxinf.linalg.matrix import padded
 
-# A CPU smooths a batch in kernels, which cannot hold many more series than this side by side.
+# Paths are smoothed this many at a time, so that the tables stay small.
 MOST_LANES = 256
 
 

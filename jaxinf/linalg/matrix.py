@@ -64,13 +64,15 @@ def apply(
         return einsum("ik...,k...->i...", a, x)
     if x.shape[1:] in ((), (1,)):
         return (a * x[None]).sum(1)
-    return _apply_in_lanes(a, x)
+    return lax.optimization_barrier(_apply_in_lanes(a, x))[0]
 
 
 @fenced
-def _apply_in_lanes(a: Array, x: Array) -> Array:
+def _apply_in_lanes(a: Array, x: Array) -> tuple[Array, Array]:
     # Written out, since a reduction over many lanes cannot be part of a one-kernel loop.
-    return functools.reduce(jnp.add, (a[:, k] * x[k, None] for k in range(len(x))))
+    total = functools.reduce(jnp.add, (a[:, k] * x[k, None] for k in range(len(x))))
+    # JAX 0.10 shares a large lone result among threads, which a kernel cannot do. It leaves a pair alone.
+    return total, jnp.zeros((), total.dtype)
 
 
 def outer(

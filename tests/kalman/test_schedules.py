@@ -98,3 +98,12 @@ def test_the_likelihood_stores_nothing_for_the_state(n):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(200_000) - scratch_bytes(100_000) <= 100_000 * 4
+
+
+@pytest.mark.optimized
+def test_a_batch_so_large_that_xla_would_share_its_steps_among_threads():
+    step = ji.LinearGaussian(np.eye(2), np.eye(2))
+    model = ji.LinearGaussianSSM(ji.Gaussian(np.zeros(2), np.eye(2)), step, step)
+    ys = np.random.default_rng(0).normal(size=(100_000, 2, 2))
+    means = jax.vmap(lambda y: ji.filter(model, y).mean[-1])(ys)
+    np.testing.assert_allclose(means, 0.2 * ys[:, 0] + 0.6 * ys[:, 1], atol=1e-5)
