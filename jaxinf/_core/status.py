@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     SADDLE_POINT = 5, "the gradient vanishes at a saddle point or a maximum of the cost: start elsewhere"
     NO_INLIERS = 6, "the loss rejects every residual: start closer, widen its scale or wrap it in Graduated"
     DIVERGED = 7, "a step led to a point at which x or the residual is NaN or infinite: take shorter steps"
+    TOO_COARSE = 8, "x lies too far from the origin for its dtype: subtract an origin, or use float64"
 
     IMPOSSIBLE_OBSERVATIONS = 10, "the observations have probability zero under the model"
     OVERFLOW = 11, "a mean or a variance grew past the range of the dtype"

@@ -45,7 +45,7 @@ def conclude(
     if settings.stopping.examines_endings:
         status = rarely(is_doubtful, lambda: examine(is_doubtful, problem, state, free), status)
     is_too_coarse = converged & settings.stopping.is_too_coarse(problem, state.x, system)
-    status = jnp.where(is_too_coarse, jnp.int32(Status.STALLED), status)
+    status = jnp.where(is_too_coarse, jnp.int32(Status.TOO_COARSE), status)
     is_adrift = (converged | stalled) & problem.rejects_everything(state.x)
     return sides, system, jnp.where(is_adrift, jnp.int32(Status.NO_INLIERS), status)
 

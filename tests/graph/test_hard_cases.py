@@ -102,9 +102,9 @@ def test_a_stiff_link_does_not_slow_the_solve(dtype):
 
 
 def test_float32_far_from_the_origin_is_no_success_but_an_exact_fit_is():
-    assert Ring(offset=5e6).solve().status == ji.Status.STALLED
-    assert Ring(offset=1e9).solve().status == ji.Status.STALLED
-    assert Ring(offset=5e6, noise=0).solve().status == ji.Status.STALLED
+    assert Ring(offset=5e6).solve().status == ji.Status.TOO_COARSE
+    assert Ring(offset=1e9).solve().status == ji.Status.TOO_COARSE
+    assert Ring(offset=5e6, noise=0).solve().status == ji.Status.TOO_COARSE
     assert Ring(offset=1e3).solve().success and Ring(noise=0).solve().success
     assert Ring(noise=0, link=2e4).solve().success
 
