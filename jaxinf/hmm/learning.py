@@ -11,8 +11,8 @@ from jaxinf._core.status import Check
 from jaxinf.emissions.rules import Rules, prefixed
 from jaxinf.hmm import inference
 from jaxinf.hmm.banded import Banded
-from jaxinf.hmm.learning_start import initialized
-from jaxinf.hmm.learning_step import chain_parameters, step
+from jaxinf.hmm.learning_start import initialized, stirred
+from jaxinf.hmm.learning_step import chain_parameters, first_moves, step
 from jaxinf.hmm.model import HMM, as_model, checks, states_of
 from jaxinf.hmm.transitions import expect_moves
 from jaxinf.learning.conjugate import divergence
@@ -25,14 +25,14 @@ from jaxinf.learning.sequences import Sequences
 class HMMFamily(Family):
     """See `Family`."""
 
+    em_gets_caught = True
+
     def prepared(self, model: HMM, data: Sequences, dtype: np.dtype) -> HMM:
         model = as_model(model, dtype)
         model.emission.expect_observations(data.groups[0].observations.shape[1:], states_of(model))
-        for observations, inputs in data.groups:
-            if inputs is not None:
-                raise ValueError("inputs is given, but an HMM takes none")
-            steps = observations.shape[1]
-            expect_moves(model.transition, steps, f"a sequence has {steps} steps")
+        if data.groups[0].inputs is not None:
+            raise ValueError("inputs is given, but an HMM takes none")
+        expect_moves(model.transition, data.longest, f"the longest sequence has {data.longest} steps")
         return model
 
     def patterns(self, model: HMM) -> Patterns:
@@ -50,7 +50,8 @@ class HMMFamily(Family):
         return list(checks(model, observations))
 
     def log_likelihood(self, model: HMM, observations: Array, inputs: Array | None) -> Array:
-        return inference.log_likelihood(model, observations)
+        transition = first_moves(model.transition, len(observations) - 1)
+        return inference.log_likelihood(HMM(model.initial, transition, model.emission), observations)
 
     def prior_kinds(self, model: HMM) -> Mapping[str, type[Prior]]:
         own: dict[str, type[Prior]] = dict.fromkeys(chain_parameters(model), Dirichlet)
@@ -72,6 +73,9 @@ class HMMFamily(Family):
     def em_step(self, problem: Problem, model: HMM) -> Step:
         found = step(model, problem.data, _rules(problem))
         return found._replace(objective=found.objective + problem.log_prior(model), next=found.next[0])
+
+    def stirred(self, problem: Problem, model: HMM) -> tuple[HMM, Array]:
+        return stirred(model, problem.data, _rules(problem))
 
     def variational(self, problem: Problem) -> Variational:
         rules = _rules(problem)

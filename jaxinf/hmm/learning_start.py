@@ -13,6 +13,7 @@ from jaxinf.emissions import Emission
 from jaxinf.emissions.clusters import clustered, with_floor
 from jaxinf.emissions.rules import Rules
 from jaxinf.gaussian import TimeVarying
+from jaxinf.hmm.banded import Banded
 from jaxinf.hmm.learning_step import all_rows, by_group, chain_parameters, learns, with_parameters
 from jaxinf.hmm.model import HMM, states_of
 from jaxinf.hmm.numbers import Wide
@@ -27,6 +28,7 @@ _PREFERENCE = 1e-2
 _WORST_FIT = -1e6
 # Of the logarithm of a segment's length, from key to key.
 _SEGMENT_SPREAD = 0.25
+_COMPARED_STEPS = 16
 
 
 def initialized(model: HMM, data: Sequences, rules: Rules, key: Array) -> HMM:
@@ -63,6 +65,29 @@ def initialized(model: HMM, data: Sequences, rules: Rules, key: Array) -> HMM:
         for name, probs in parameters.items()
     }
     return with_parameters(model, fitted, emission)
+
+
+def stirred(model: HMM, data: Sequences, rules: Rules) -> tuple[HMM, Array]:
+    """If all states emit alike, any chain is as likely. One that goes through them slowly parts them."""
+    states, parameters, of_emission = states_of(model), chain_parameters(model), rules.under("emission")
+    if states == 1 or not learns(of_emission):
+        return model, jnp.bool(False)
+    steps, dtype = data.observed_steps(), data.groups[0].observations.dtype
+    sample = jnp.asarray(data.groups[0].observations[0, :_COMPARED_STEPS])
+    log = model.emission.expected(sample, of_emission)
+    gaps = jnp.where(log == log[:, :1], 0, abs(log - log[:, :1]))
+    is_alike = (gaps <= jnp.finfo(dtype).eps ** (1 / 3)).all() & ~jnp.isnan(sample).all() & (steps > states)
+
+    onward = jnp.minimum(states * len(data) / jnp.maximum(steps, 1).astype(dtype), 1)
+    counts = {"initial": jnp.where(np.arange(states) == 0, 1, onward / states)}
+    if "transition" in parameters:
+        own = model.transition.lower if isinstance(model.transition, Banded) else np.arange(states)[:, None]
+        ahead = np.broadcast_to(
+            np.arange(parameters["transition"].shape[1]) - own, parameters["transition"].shape
+        )
+        counts["transition"] = jnp.where(ahead == 0, 1, jnp.where(ahead == 1, onward, onward / states))
+    fitted = {n: fitted_probabilities(counts[n], probs, rules.patterns[n]) for n, probs in parameters.items()}
+    return with_parameters(model, fitted, model.emission), is_alike
 
 
 def _is_left_to_right(model: HMM) -> Array:

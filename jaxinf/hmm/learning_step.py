@@ -1,7 +1,7 @@
 """One E-step and M-step of a hidden Markov model, for maximum likelihood, MAP and variational Bayes alike."""
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,12 @@ def with_parameters(model: HMM, parameters: dict[str, Array], emission: Emission
     """The model with some other `chain_parameters`, and this emission."""
     transition = jax.tree.map(lambda probs: parameters.get("transition", probs), model.transition)
     return HMM(parameters.get("initial", model.initial), transition, emission)
+
+
+def first_moves(transition: Any, count: int) -> Any:
+    """The transition for a sequence that may be shorter than the longest."""
+    is_varying = isinstance(transition, TimeVarying)
+    return jax.tree.map(lambda leaf: leaf[:count], transition) if is_varying else transition
 
 
 def all_rows(data: Sequences) -> Float[Array, "row coordinate"]:
@@ -92,11 +98,10 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
 @jax.jit
 def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
     """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
-    initial, moves = initial_of(model), as_operator(model.transition)
-    pairs = zip(data.groups, by_group(log, data), strict=True)
-    parts = [
-        _of_group(initial, moves, tables, jax.vmap(length_of)(group.observations)) for group, tables in pairs
-    ]
+    initial, parts = initial_of(model), []
+    for group, tables in zip(data.groups, by_group(log, data), strict=True):
+        moves = as_operator(first_moves(model.transition, tables.shape[1] - 1))
+        parts.append(_of_group(initial, moves, tables, jax.vmap(length_of)(group.observations)))
     values, transitions, probs = zip(*parts, strict=True)
     counts = Counts(reduce(jnp.add, (own[:, 0].sum(0) for own in probs)), reduce(jnp.add, transitions))
     # An invalid problem starts from NaN.

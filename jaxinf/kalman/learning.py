@@ -11,33 +11,42 @@ from jax import Array
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
 from jaxinf.kalman.learning_expectations import expectations
-from jaxinf.kalman.learning_floor import Floored, as_fitted, away_from_poles, whole
-from jaxinf.kalman.learning_regressions import maximized, regression_of, regressions
-from jaxinf.kalman.learning_start import initialized
+from jaxinf.kalman.learning_floor import (
+    Floored,
+    as_fitted,
+    away_from_poles,
+    starts_are_known_to_differ,
+    whole,
+)
+from jaxinf.kalman.learning_regressions import first_steps, maximized, regression_of, regressions
+from jaxinf.kalman.learning_start import in_units_of_data, initialized
 from jaxinf.kalman.learning_variational import variational
-from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized, is_varying
+from jaxinf.kalman.model import LinearGaussianSSM, data_checks, factorized
 from jaxinf.kalman.shapes import as_arrays, observations_by_coordinate, with_all_axes
 from jaxinf.kalman.start import Diffuse
 from jaxinf.learning.family import Family, Problem, Step, Variational
 from jaxinf.learning.names import named_leaves, part
-from jaxinf.learning.patterns import Kind, Pattern, Patterns
+from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
 from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Sequences
 
 
+@dataclasses.dataclass(frozen=True)
 class LinearGaussianFamily(Family):
     """See `Family`."""
 
+    starts_differ: bool = False  # whether the first observations are known to vary in every direction
     em_crawls = True
+
+    def for_data(self, model: LinearGaussianSSM, data: Sequences) -> Family:
+        return LinearGaussianFamily(starts_are_known_to_differ(data))
 
     def prepared(self, model: LinearGaussianSSM, data: Sequences, dtype: np.dtype) -> LinearGaussianSSM:
         arrays = as_arrays(model, observations=np.zeros((), dtype))[0]
-        if len(data) > 1 and any(map(is_varying, jax.tree.leaves(arrays, is_leaf=is_varying))):
-            lengths = {group.observations.shape[1] for group in data.groups}
-            if len(lengths) > 1:
-                raise ValueError("a TimeVarying parameter cannot serve sequences of such different lengths")
-        observations, inputs = jax.tree.map(lambda leaf: np.broadcast_to(0, leaf.shape[1:]), data.groups[0])
+        observations, inputs = jax.tree.map(
+            lambda leaf: np.broadcast_to(0, (data.longest, *leaf.shape[2:])), data.groups[0]
+        )
         full = with_all_axes(arrays, len(observations), inputs)[0]
         observations_by_coordinate(observations, full)
         return dataclasses.replace(model, **vars(full))
@@ -56,7 +65,8 @@ class LinearGaussianFamily(Family):
         return factorized(plain)[1] + data_checks(observations, inputs)
 
     def log_likelihood(self, model: LinearGaussianSSM, observations: Array, inputs: Array | None) -> Array:
-        return inference.log_likelihood(whole(model), observations, inputs=inputs)
+        model = first_steps(whole(model), len(observations))
+        return inference.log_likelihood(model, observations, inputs=inputs)
 
     def prior_kinds(self, model: LinearGaussianSSM) -> Mapping[str, type[Prior]]:
         names = regressions(model)
@@ -68,8 +78,15 @@ class LinearGaussianFamily(Family):
         return part(model, name)
 
     def expect_fittable(self, problem: Problem) -> None:
-        scalable = [problem.patterns.get(name) for name in ("emission.matrix", "transition.cov")]
-        if isinstance(problem.model.initial, Diffuse) and all(p and p.learnt.all() for p in scalable):
+        def is_scalable(name: str) -> bool:
+            pattern, value = problem.patterns.get(name), part(problem.model, name)
+            if pattern is None or pattern.is_fixed:
+                return False
+            held = pattern.labels == FIXED
+            return not (held if isinstance(value, jax.core.Tracer) else np.asarray(value)[held]).any()
+
+        is_diffuse = isinstance(problem.model.initial, Diffuse)
+        if is_diffuse and is_scalable("emission.matrix") and is_scalable("transition.cov"):
             raise ValueError(
                 "with a Diffuse start the likelihood grows without limit as emission.matrix shrinks and"
                 " transition.cov grows: hold one of them with fixed=, or name what to learn with free="
@@ -88,8 +105,11 @@ class LinearGaussianFamily(Family):
             fitted = maximized(problem, fitted, name, found)
         return Step(log_likelihood + problem.log_prior(model), fitted)
 
+    def in_units_of_data(self, problem: Problem) -> tuple[Any, Array]:
+        return in_units_of_data(problem)
+
     def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
-        return away_from_poles(problem, run)
+        return away_from_poles(problem, run, self.starts_differ)
 
     def as_fitted(self, problem: Problem, fitted: Any) -> tuple[Problem, Callable[[Any], Any]]:
         return as_fitted(problem, fitted)

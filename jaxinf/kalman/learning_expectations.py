@@ -14,11 +14,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.maths import einsum, matmul, sqrt_or_zero
+from jaxinf._core.maths import einsum, matmul, select, sqrt_or_zero
 from jaxinf._core.members import rarely
 from jaxinf.gaussian import Gaussian
 from jaxinf.kalman import inference
-from jaxinf.kalman.learning_regressions import regression_of, regressions, regressors_of, steps_of
+from jaxinf.kalman.learning_regressions import (
+    first_steps,
+    regression_of,
+    regressions,
+    regressors_of,
+    steps_of,
+)
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
 from jaxinf.learning.family import Problem
 from jaxinf.learning.moments import Moments, moments_of
@@ -27,6 +33,7 @@ from jaxinf.learning.regression import inverse_root
 from jaxinf.learning.sequences import Group
 
 Widened = Callable[..., Any]
+ROUNDING_MARGIN = 32
 
 
 def expectations(
@@ -38,9 +45,15 @@ def expectations(
     """
     is_plain = widened is None and isinstance(model.initial, Gaussian)
     is_plain &= not any(map(is_varying, jax.tree.leaves(model, is_leaf=is_varying)))
-    widen = widened or (lambda *same: same)
-    # With fixed matrices the states are no regressors, and the score alone will do.
-    smooths = any(name.endswith(".matrix") and not p.is_fixed for name, p in problem.patterns.items())
+
+    def widen(model: Any, *sequence: Any) -> tuple[Any, ...]:
+        model, observations, inputs = (model, *sequence) if widened is None else widened(model, *sequence)
+        return first_steps(model, len(observations)), observations, inputs
+
+    # With fixed matrices the states are no regressors, and the score alone will do. But its sums are not
+    # centred, and an initial covariance is often far from its next value.
+    learnt = [name for name, pattern in problem.patterns.items() if not pattern.is_fixed]
+    smooths = any(name.endswith(".matrix") for name in learnt) or (is_plain and "initial.cov" in learnt)
     value, moments = problem.data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain))
 
     def by_score() -> tuple[Array, dict[str, Moments]]:
@@ -58,11 +71,13 @@ def expectations(
         return by_score()
     value, sizes = value
     gaps = [jnp.isnan(group.observations) for group in problem.data.groups]
-    doubts = [(missing.any(2) & ~missing.all(2)).any() for missing in gaps]
+    doubts = dict.fromkeys(moments, jnp.bool(False))
     for name, found in moments.items():
         if not all(pattern.is_fixed for pattern in problem.patterns.under(name).values()):
-            doubts.append(~_keeps_digits(regression_of(model, name), found, sizes[name]))
-    return rarely(jnp.stack(doubts).any(), by_score, (value, moments))
+            doubts[name] = ~_keeps_digits(regression_of(model, name), found, sizes[name])
+    doubts["emission"] |= jnp.stack([(missing.any(2) & ~missing.all(2)).any() for missing in gaps]).any()
+    value, scored = rarely(jnp.stack(list(doubts.values())).any(), by_score, (value, moments))
+    return value, {name: select(doubts[name], scored[name], found) for name, found in moments.items()}
 
 
 def _smoothed(model: Any, group: Group, widened: Widened, smooths: bool, with_noise: bool) -> tuple[Any, Any]:
@@ -141,7 +156,10 @@ def _with_noise_from(score: Any, model: Any, name: str, moments: Moments) -> Mom
     cov, (in_coefficients, in_cov) = part(model, f"{name}.cov"), regression_of(score, name)
     (weight, mean, scatter), p = moments, in_coefficients.shape[1]
     products = matmul(cov, in_coefficients)
-    squares = weight * cov + 2 * einsum("ia,ab,bj->ij", cov, in_cov, cov)
+    change = 2 * einsum("ia,ab,bj->ij", cov, in_cov, cov)
+    # From a poor start the sum cancels, or has rank one to rounding. The margin vanishes at a maximum.
+    margin = ROUNDING_MARGIN * jnp.finfo(cov.dtype).eps * abs(jnp.diagonal(change))
+    squares = weight * cov + change + jnp.diag(margin)
     # Only the regressors need centring. The noise's sums are about zero, and count as scatter.
     scatter = jnp.block([[scatter[:p, :p], products.T], [products, (squares + squares.T) / 2]])
     return Moments(weight, mean.at[p:].set(0), scatter)

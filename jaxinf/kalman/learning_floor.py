@@ -1,9 +1,9 @@
 """Fits to so few sequences that the likelihood grows as the initial covariance shrinks.
 
-With no more sequences than sensors, the initial mean can match every first observation in some direction,
-and a variance of zero there has infinite likelihood. Holding `initial.cov` is not enough, since a change of
-the state's basis shrinks it as well. So a learnt one gets a floor that is a share of the state's own
-noise, and beside a fixed one `transition.cov` is held, which fixes the basis.
+If there are no more sequences than sensors, or all begin alike, the initial mean can match every first
+observation in some direction, and a variance of zero there has infinite likelihood. Holding `initial.cov` is
+not enough, since a change of the state's basis shrinks it as well. So a learnt one gets a floor that is a
+share of the state's own noise, and beside a fixed one `transition.cov` is held, which fixes the basis.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from jaxinf.learning.names import named_leaves, part, with_leaves
 from jaxinf.learning.patterns import FIXED, Pattern, Patterns
 from jaxinf.learning.regression import inverse_root
 from jaxinf.learning.results import Fit
+from jaxinf.learning.sequences import Sequences
 
 # The first attempt has a floor so low that only a fit on its way to the pole rests on it.
 FIRST_ATTEMPT = 1e-5
@@ -71,11 +72,30 @@ def whole(model: Any) -> Any:
     return with_leaves(plain, {name: part(model, name) + model.shares * _gathered(model)})
 
 
-def _has_pole(problem: Problem) -> bool:
+def _starts_differ(data: Sequences, xp: Any) -> Any:
+    """Whether the first observations vary in every direction, so that no mean can match them all in one."""
+    firsts = xp.concatenate([xp.asarray(group.observations)[:, 0] for group in data.groups])
+    firsts = firsts.reshape(len(firsts), -1)
+    if len(firsts) <= firsts.shape[1]:
+        return False
+    complete = xp.isfinite(firsts).all(1, keepdims=True)
+    firsts = xp.where(complete, firsts, 0)
+    offsets = xp.where(complete, firsts - firsts[complete.argmax()][None], 0)
+    sizes = abs(offsets).max(0, keepdims=True)
+    values = xp.linalg.svd(offsets / xp.where(sizes > 0, sizes, 1), compute_uv=False)
+    return values[-1] > np.finfo(firsts.dtype).eps ** 0.75 * values[0]
+
+
+def starts_are_known_to_differ(data: Sequences) -> bool:
+    """Whether that shows outside jit. The fit is then compiled without a floor."""
+    is_traced = any(isinstance(group.observations, jax.core.Tracer) for group in data.groups)
+    return len(data) > 1 and not is_traced and bool(_starts_differ(data, np))
+
+
+def _may_have_pole(problem: Problem) -> bool:
     name, noise = _name(problem.model), problem.patterns.get("emission.cov")
     return (
-        len(problem.data) <= problem.data.groups[0].observations.shape[2]
-        and bool(name)
+        bool(name)
         and problem.patterns[name].is_free
         and not (noise is None or noise.is_fixed)
         and not any(prior.startswith(("initial", "emission")) for prior in problem.priors)
@@ -98,13 +118,13 @@ def _in_one_basis(problem: Problem) -> Problem:
     return dataclasses.replace(problem, patterns=Patterns(patterns | {"transition.cov": held}))
 
 
-def away_from_poles(problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+def away_from_poles(problem: Problem, run: Callable[[Problem], Fit], starts_differ: bool) -> Fit:
     """The maximum of the likelihood if there is one, and else the maximum above a floor."""
-    if not _has_pole(problem):
+    if starts_differ or not _may_have_pole(problem):
         return run(_in_one_basis(problem))
     model, name = problem.model, _name(problem.model)
     cov, gathered = part(model, name), _gathered(model)
-    uncertain = jnp.diagonal(cov) > 0
+    uncertain = (jnp.diagonal(cov) > 0) & jnp.logical_not(_starts_differ(problem.data, jnp))
     highest = jnp.where(
         uncertain[:, None] & uncertain[None], jnp.minimum(1, 0.5 / _multiple(gathered, cov)), 0
     )

@@ -1,5 +1,6 @@
 """Starts for a linear-Gaussian model, from the data."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -18,12 +19,15 @@ from jaxinf.kalman.learning_regressions import (
 from jaxinf.kalman.model import is_varying
 from jaxinf.learning.family import Problem
 from jaxinf.learning.moments import Moments, moments_of
-from jaxinf.learning.names import named_leaves, with_leaves
+from jaxinf.learning.names import named_leaves, part, with_leaves
+from jaxinf.learning.posing import with_patterns
 from jaxinf.learning.regression import inverse_root
 
 # The spread of the logarithm of a variance, and of the entries of F, between starts.
 VARIANCE_SPREAD = 1.0
 MATRIX_SPREAD = 0.1
+# The ratio of variances from which a start counts as being in other units, or at another origin.
+FAR_VARIANCES = 1e3
 
 
 def initialized(problem: Problem, key: Array) -> Any:
@@ -39,6 +43,31 @@ def initialized(problem: Problem, key: Array) -> Any:
     noisy = (jnp.diagonal(problem.model.transition.cov) > 0).all()
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(found)]).all()
     return select(noisy & finite, found, start)
+
+
+def in_units_of_data(problem: Problem) -> tuple[Any, Array]:
+    """See `Family.in_units_of_data`."""
+    given, leaves = problem.model, named_leaves(problem.model)
+    is_far, centred = jnp.bool(False), problem
+    if "emission.bias" in leaves and "emission.matrix" in leaves:
+        level = problem.data.total(lambda group: jax.vmap(_by_coordinate)(group.observations))
+        weight, mean, scatter = level.weight, level.mean[:, 0], level.scatter[:, 0, 0]
+        if "initial.mean" in leaves:
+            mean -= matmul(given.emission.matrix, given.initial.mean)
+        model = _where_learnt(problem, {"emission.bias": jnp.where(weight > 0, mean, given.emission.bias)})
+        is_far = (weight * (model.emission.bias - given.emission.bias) ** 2 > FAR_VARIANCES * scatter).any()
+        centred = dataclasses.replace(problem, model=model)
+    model = _with_scaled_noise(centred, None)
+    for name in sorted(regressions(given).keys() & {"transition", "emission"}):
+        new, old = (jnp.diagonal(part(one, f"{name}.cov")) for one in (model, given))
+        is_far |= (new > FAR_VARIANCES * old).any() | (old > FAR_VARIANCES**2 * new).any()
+    return with_patterns(problem, model).model, is_far
+
+
+def _by_coordinate(observations: Array) -> Moments:
+    return jax.vmap(moments_of)(
+        observations.T[..., None], (~jnp.isnan(observations.T)).astype(observations.dtype)
+    )
 
 
 def _filled(observations: Array) -> Array:
@@ -58,7 +87,7 @@ def _total(problem: Problem, of_sequence: Any) -> Any:
     return problem.data.total(lambda group: group.map(of_sequence))
 
 
-def _with_scaled_noise(problem: Problem, key: Array) -> Any:
+def _with_scaled_noise(problem: Problem, key: Array | None) -> Any:
     """Each noise gets a share of the data's changes, in the units in which the sensors see it."""
 
     def of_sequence(observations: Array, _: Any) -> Any:
@@ -79,12 +108,14 @@ def _with_scaled_noise(problem: Problem, key: Array) -> Any:
 
     information = lax.fori_loop(0, len(transition), reach, (emission, jnp.zeros_like(transition[0])))[1]
     leaves, wanted = named_leaves(model), {}
-    for name, own_key in zip(regressions(model), jax.random.split(key, 3), strict=False):
+    keys = [None] * 3 if key is None else jax.random.split(key, 3)
+    for name, own_key in zip(regressions(model), keys, strict=False):
         variances, cov = (
             noise if name == "emission" else divide_or_zero(1, information),
             leaves[f"{name}.cov"],
         )
-        variances *= jnp.exp(VARIANCE_SPREAD * jax.random.normal(own_key, variances.shape, variances.dtype))
+        if own_key is not None:
+            variances *= jnp.exp(VARIANCE_SPREAD * jax.random.normal(own_key, variances.shape, cov.dtype))
         pattern = problem.patterns[f"{name}.cov"]
         # Scaling rows and columns keeps correlations and zeros. Beside a fixed entry it might not stay valid.
         scalable = (pattern.learnt | (cov == 0)).all(1) & (variances > 0)
@@ -154,7 +185,13 @@ def _from_subspace(problem: Problem, start: Any, key: Array) -> Any:
     changes = jnp.pad(readout, ((0, 0), (m, (lags - 1) * m))) - jnp.pad(readout, ((0, 0), (0, lags * m)))
     spread = einsum("ia,ab,ib->i", changes, moments.squares() / moments.weight, changes)
     readout *= sqrt_or_zero(divide_or_zero(jnp.diagonal(problem.model.transition.cov), spread))[:, None]
-    model = regress(with_leaves(problem.model, {"emission.cov": start.emission.cov}), readout)
+    # The regression works on residuals, in which the data would be lost beside sensors of other units.
+    noisy = jnp.diagonal(start.emission.cov)[:, None] > 0
+    blank = {"emission.cov": start.emission.cov}
+    for name in regressions(start)["emission"]:
+        given = part(problem.model, name)
+        blank[name] = jnp.where(problem.patterns[name].learnt & noisy.reshape((m, 1)[: given.ndim]), 0, given)
+    model = regress(with_leaves(problem.model, blank), readout)
 
     deviations = jnp.sqrt(jnp.diagonal(model.transition.cov))
     shift = (

@@ -82,7 +82,10 @@ def _within_range(pattern: Pattern, value: Array, change: Array) -> Array:
     moved = jnp.maximum(value + change, LEAST_SHARE * value)
     if pattern.kind is Kind.PROBABILITY:
         return jnp.minimum(moved, 1 - LEAST_SHARE * (1 - value))
-    if pattern.kind is Kind.SIMPLEX:
-        before, after = (jnp.where(pattern.learnt, v, 0).sum(-1, keepdims=True) for v in (value, moved))
-        return jnp.where(pattern.learnt, moved * divide_or_zero(before, after), value)
-    return moved
+    return with_same_mass(pattern, value, moved) if pattern.kind is Kind.SIMPLEX else moved
+
+
+def with_same_mass(pattern: Pattern, value: Array, moved: Array) -> Array:
+    """The distributions `moved`, with their learnt entries scaled to the sum that they have in `value`."""
+    before, after = (jnp.where(pattern.learnt, v, 0).sum(-1, keepdims=True) for v in (value, moved))
+    return jnp.where(pattern.learnt, moved * divide_or_zero(before, after), value)

@@ -10,6 +10,7 @@ from jaxinf._core.arguments import as_count
 from jaxinf._core.records import record, static
 from jaxinf.learning.acceleration import Accelerator
 from jaxinf.learning.driver import Climb, climb
+from jaxinf.learning.escapes import Escapes
 from jaxinf.learning.family import Problem
 from jaxinf.learning.gradient import Gradient
 from jaxinf.learning.methods import Method
@@ -42,9 +43,13 @@ class EM(Method):
             )
         learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
         if not (learns and problem.family.em_crawls and self.finds_poles):
-            accelerator = Accelerator(problem.patterns) if self.accelerate and learns else None
-            return self._iterated(problem, accelerator, progress)
-        first = EM(STEPS_BEFORE_GRADIENT, self.tolerance)._iterated(problem, None, progress)
+            if not (self.accelerate and learns):
+                return self._iterated(problem, progress)
+            escapes = Escapes(problem) if problem.family.em_gets_caught else None
+            accelerator = Accelerator(problem.patterns)
+            return self._iterated(problem, progress, accelerator=accelerator, escapes=escapes)
+        shortcut = problem.family.in_units_of_data(problem)
+        first = EM(STEPS_BEFORE_GRADIENT, self.tolerance)._iterated(problem, progress, shortcut=shortcut)
         rest = Gradient(max_iterations=self.max_iterations - STEPS_BEFORE_GRADIENT, tolerance=self.tolerance)
         return _joined(first, rest.run(dataclasses.replace(problem, model=first.model), key, progress))
 
@@ -52,9 +57,9 @@ class EM(Method):
     def finds_poles(self) -> bool:
         return self.accelerate and as_count(self.max_iterations, "max_iterations") > STEPS_BEFORE_GRADIENT
 
-    def _iterated(self, problem: Problem, accelerator: Accelerator | None, progress: bool) -> Fit:
+    def _iterated(self, problem: Problem, progress: bool, **aids: Any) -> Fit:
         step = functools.partial(problem.family.em_step, problem)
-        ended = _climb(self, problem, step, problem.model, accelerator, progress)
+        ended = _climb(self, problem, step, problem.model, progress, **aids)
         return _fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
 
 
@@ -73,20 +78,20 @@ class VariationalBayes(Method):
 
     def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
         start, step, finish = problem.family.variational(problem)
-        ended = _climb(self, problem, step, start, None, progress)
+        ended = _climb(self, problem, step, start, progress)
         model, posterior = finish(ended.state)
         return _fit(ended, model, problem.log_likelihood(model), posterior=posterior)
 
 
-def _climb(method: Any, problem: Problem, step: Any, start: Any, accelerator: Any, progress: bool) -> Climb:
+def _climb(method: Any, problem: Problem, step: Any, start: Any, progress: bool, **aids: Any) -> Climb:
     return climb(
         step,
         start,
         size=problem.data.observed_steps(),
         max_iterations=as_count(method.max_iterations, "max_iterations"),
         tolerance=jnp.asarray(method.tolerance, problem.data.groups[0].observations.dtype),
-        accelerator=accelerator,
         progress=progress,
+        **aids,
     )
 
 

@@ -60,6 +60,8 @@ class Family(abc.ABC):
 
     # Whether EM's steps can vanish short of the maximum, as they do where a variance tends to zero.
     em_crawls = False
+    # Whether they can rest at a saddle, or at a probability that should not be zero. See `Escapes`.
+    em_gets_caught = False
 
     @abc.abstractmethod
     def prepared(self, model: Any, data: Sequences, dtype: np.dtype) -> Any:
@@ -96,6 +98,14 @@ class Family(abc.ABC):
     def em_step(self, problem: Problem, model: Any) -> Step:
         """One iteration from `model`. The driver shortens a step that turns out not to gain."""
         raise NotImplementedError
+
+    def in_units_of_data(self, problem: Problem) -> tuple[Any, Array]:
+        """The start at the level and scale of the data, and whether it was so far that EM might get lost."""
+        return problem.model, jnp.bool(False)
+
+    def stirred(self, problem: Problem, model: Any) -> tuple[Any, Array]:
+        """An equally likely model without a symmetry that has caught EM, and whether there is one."""
+        return model, jnp.bool(False)
 
     def away_from_poles(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         """`run(problem)`, kept from the points of infinite likelihood that a gradient method would find."""

@@ -52,7 +52,7 @@ class Sequences:
     def __init__(self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None) -> None:
         series, inputs, masks = _listed(observations, inputs, masks)
         has_precision = any(
-            hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+            isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(leaf.dtype, jnp.floating)
             for leaf in jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)
         )
         series = [as_array(values, f"sequence {i}") for i, values in enumerate(series)]
@@ -61,6 +61,8 @@ class Sequences:
         dtype = float_dtype(series, inputs)
         if masks is not None:
             series = [_blanked(values, mask, dtype) for values, mask in zip(series, masks, strict=True)]
+        if inputs is not None:
+            inputs = [_unpadded(own, values) for own, values in zip(inputs, series, strict=True)]
         groups = tuple(
             Group(_stacked(series, members, np.nan, dtype), inputs and _stacked(inputs, members, 0, dtype))
             for members in _grouped(np.array([len(values) for values in series]))
@@ -76,6 +78,11 @@ class Sequences:
 
     def __len__(self) -> int:
         return sum(len(group.observations) for group in self.groups)
+
+    @property
+    def longest(self) -> int:
+        """The number of steps of the longest sequence."""
+        return max(group.observations.shape[1] for group in self.groups)
 
     def dtype_with(self, model: Any) -> np.dtype:
         """The dtype in which a model is fitted to these sequences."""
@@ -122,6 +129,8 @@ def _is_plain_list(value: Any) -> bool:
 
 
 def _listed(observations: Any, inputs: Any, masks: Any) -> tuple[list[Any], Any, Any]:
+    if hasattr(observations, "columns"):
+        raise ValueError("observations is one table: expected a list of sequences, such as its columns")
     series = list(observations)
     if not series:
         raise ValueError("observations is empty: expected at least one sequence")
@@ -158,6 +167,14 @@ def _blanked(values: Any, mask: Any, dtype: np.dtype) -> Any:
         return values
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
     return _library(values, mask).where(mask, values.astype(dtype), dtype.type(np.nan))
+
+
+def _unpadded(inputs: Any, observations: Any) -> Any:
+    """The inputs with zero for NaN after the last observation, where a user may have padded both."""
+    xp = _library(inputs, observations)
+    inputs, seen = xp.asarray(inputs), ~xp.isnan(observations).reshape(len(observations), -1).all(1)
+    is_padding = (xp.cumsum(seen[::-1])[::-1] == 0).reshape((-1,) + (1,) * (inputs.ndim - 1))
+    return xp.where(is_padding & xp.isnan(inputs), 0, inputs)
 
 
 def _stacked(arrays: list[Any], members: np.ndarray, fill: float, dtype: np.dtype) -> Any:

@@ -141,6 +141,23 @@ def test_symbols_in_groups_of_very_different_lengths(x64):
     assert len(data.groups) == 2 and probs[0, 3] == 0.1 and probs[:, 4].max() < 1e-100
 
 
+def test_a_varying_transition_serves_sequences_of_any_lengths(x64, monkeypatch):
+    monkeypatch.setattr("jaxinf.learning.sequences.FREE_PADDING", 0)
+    sequences = [REALS[:9, 0], *REALS[9:12, :1]]
+    stays = np.linspace(0.2, 0.9, 8)[:, None, None]
+    moves = np.where(np.eye(2), stays, 1 - stays)
+    start = ji.HMM(INITIAL, ji.TimeVarying(moves), emissions.Normal(MEANS[:, 0], np.ones(2)))
+    right = 0
+    for ys in sequences:
+        paths = np.indices((2,) * len(ys)).reshape(len(ys), -1).T
+        steps = moves[np.arange(len(ys) - 1), paths[:, :-1], paths[:, 1:]].prod(1)
+        right += np.log(steps @ stats.norm.pdf(ys, MEANS[paths, 0]).prod(1) / 2)
+    data = ji.Sequences(sequences)
+    fit = ji.fit(start, data, free="initial", method=ji.EM(1, accelerate=False))
+    assert len(data.groups) == 2
+    assert_allclose([fit.history[0], ji.log_likelihood(start, data)], right, 1e-10)
+
+
 def normal_by_hand(parameters, y):
     deviations = jax.numpy.exp(parameters["log_deviations"])
     return jax.scipy.stats.norm.logpdf(y, parameters["means"], deviations)

@@ -55,6 +55,21 @@ def test_a_collapse_is_finite_reported_and_free_of_units(dtype, tolerance, value
     assert 0 < variances[0][1] < 1e-9 and abs(np.log(variances[0][1] / variances[1][1])) < 5
 
 
+@pytest.mark.parametrize(
+    ("means", "variance"), [([0, 0], 1), ([-1, 1], 1e12), ([-3, 9], 1e-3)], ids=["alike", "wide", "narrow"]
+)
+def test_a_poor_start_does_not_end_at_a_saddle_or_a_lost_probability(dtype, means, variance):
+    # The narrow start gives the first step to the wrong state, with a certainty that underflows.
+    ys = [3.2, -2, 1, 2, -1, 0.5, -0.5, 9, 10, 11, 9.5, 10.5]
+    emission = ji.emissions.Normal(np.array(means, dtype), np.full(2, variance, dtype))
+    fit, right = (
+        fitted(start, ys, dtype)
+        for start in (ji.HMM([0.5, 0.5], STICKY, emission), unit_normal([0.5, 0.5], STICKY, [0, 10], dtype))
+    )
+    assert fit.success and np.diff(fit.history).min() > -1e-4
+    assert_allclose(fit.log_likelihood, right.log_likelihood, 1e-5)
+
+
 def test_impossible_data_end_the_fit_with_a_status(x64):
     fit = fitted(unit_normal([0.5, 0.5], STICKY, [0, 1], np.float64), [1, 1e200], np.float64)
     assert fit.status == ji.Status.IMPOSSIBLE_OBSERVATIONS and not fit.collapsed.any()

@@ -157,13 +157,53 @@ def test_k10_several_sequences(dtype, tolerance):
     step = ji.LinearGaussian(1.0, 1.0)
     start = ji.LinearGaussianSSM(ji.Gaussian(10.0, 1.0), step, step)
     data = ji.Sequences([(Y + 10).astype(dtype), (Y + 12).astype(dtype)])
-    initial = ji.fit(start, data, method=ji.EM(max_iterations=1)).model.initial
-    assert initial.mean.shape == ()
-    assert_allclose([initial.mean, initial.cov], [11.7078651685, 0.7639186971], rtol=tolerance)
+
+    def initial_after_a_step(start):
+        initial = ji.fit(start, data, free="initial", method=ji.EM(max_iterations=1)).model.initial
+        assert initial.mean.shape == ()
+        return initial.mean, initial.cov
+
+    assert_allclose(initial_after_a_step(start), [11.7078651685, 0.7639186971], rtol=tolerance)
+    # A flat prior leaves the first state the variance 34 / 55, and the two sequences differ by 2.
+    wide = dataclasses.replace(start, initial=ji.Gaussian(10.0, 1e12))
+    assert_allclose(initial_after_a_step(wide)[1], 34 / 55 + 1, rtol=tolerance)
 
 
 def test_the_likelihood_of_sequences_is_the_sum(data):
     assert_allclose(ji.log_likelihood(TRUTH, data), dense_step(TRUTH)[0], rtol=1e-10)
+
+
+def test_inputs_may_be_padded_like_the_observations(data):
+    series, inputs = (
+        [np.pad(a, ((0, 40 - len(a)), (0, 0)), constant_values=np.nan) for a in arrays]
+        for arrays in (SERIES, INPUTS)
+    )
+    assert_allclose(
+        ji.log_likelihood(TRUTH, ji.Sequences(series, inputs=inputs)), dense_step(TRUTH)[0], rtol=1e-10
+    )
+    inputs[1][3] = np.nan
+    with pytest.raises(ValueError, match="inputs has a NaN"):
+        ji.log_likelihood(TRUTH, ji.Sequences(series, inputs=inputs))
+
+
+def test_a_column_with_a_dtype_of_its_own_is_a_sequence():
+    class Nullable(list):
+        dtype = "a dtype that NumPy does not know, as pandas has"
+
+    assert ji.Sequences([Nullable([None, 1, 2])]).observed_steps() == 2
+
+
+def test_a_varying_parameter_serves_sequences_of_any_lengths(x64, monkeypatch):
+    monkeypatch.setattr("jaxinf.learning.sequences.FREE_PADDING", 0)
+    noises, series = np.array([1.0, 2, 3, 4]), [Y, Y[1:2], Y[2:3], Y[3:4]]
+    moves = ji.LinearGaussian(1.0, ji.TimeVarying(noises))
+    start = ji.LinearGaussianSSM(ji.Gaussian(0.0, 1.0), moves, ji.LinearGaussian(1.0, 1.0))
+    spread, data = np.cumsum([1, *noises]), ji.Sequences(series)
+    cov = np.minimum.outer(spread, spread) + np.eye(5)
+    right = sum(stats.multivariate_normal(cov=cov[: len(ys), : len(ys)]).logpdf(ys) for ys in series)
+    fit = ji.fit(start, data, free="emission.cov", method=ji.EM(1))
+    assert len(data.groups) == 2
+    assert_allclose(fit.history[0], right, rtol=1e-10)
 
 
 def test_the_variational_bound_is_the_dense_one_and_never_falls(data):
@@ -219,7 +259,7 @@ def test_variational_bayes_finds_the_evidence_when_the_states_are_seen(x64):
     assert_allclose(fit.posterior["transition"].mean, (0.6 + ys[1:] @ ys[:-1]) / (3 + ys[:-1] @ ys[:-1]))
 
 
-def test_a_start_from_the_data_is_near_the_truth_in_any_units(x64):
+def test_a_start_from_the_data_is_near_the_truth_in_any_units():
     inputs = np.random.default_rng(3).normal(size=(400, 1))
     ys = np.array(ji.sample(jax.random.key(0), TRUTH, 400, inputs=inputs).observations)
     ys[::7, 0] = np.nan
@@ -263,6 +303,29 @@ def test_a_diffuse_start_with_a_free_scale_is_refused():
     step = ji.LinearGaussian(1.0, 1.0)
     with pytest.raises(ValueError, match="grows without limit"):
         ji.fit(ji.LinearGaussianSSM(ji.Diffuse(), step, step), Y)
+    with pytest.raises(ValueError, match="grows without limit"):
+        ji.fit(
+            dataclasses.replace(TRUTH, initial=ji.Diffuse()),
+            SERIES[0],
+            inputs=INPUTS[0],
+            tied={"transition.cov": "diagonal"},
+        )
+
+
+def test_a_start_at_another_origin_or_in_other_units_reaches_the_same_maximum():
+    rng = np.random.default_rng(4)
+    ys = signal.lfilter([1], [1, -0.8], rng.normal(size=(3, 60))) + rng.normal(size=(3, 60))
+    start = ji.LinearGaussianSSM(
+        ji.Gaussian(0.0, 1.0), ji.LinearGaussian(0.5, 1.0), ji.LinearGaussian(1.0, 1.0, 0.0)
+    )
+    fit = jax.jit(lambda ys: ji.fit(start, ji.Sequences(ys)))
+    right = fit(ys).log_likelihood
+    for origin, unit in (1e3, 1), (0, 1e-6), (0, 1e6):
+        found = fit(origin + unit * ys)
+        assert found.success
+        assert_allclose(found.log_likelihood + ys.size * np.log(unit), right, atol=0.01)
+    # Walks that all begin at zero have the pole of a single sequence.
+    assert fit(np.cumsum(np.pad(rng.normal(size=(3, 59)), ((0, 0), (1, 0))), 1)).success
 
 
 def test_one_series_reaches_a_maximum_and_stays_off_the_pole(dtype):
