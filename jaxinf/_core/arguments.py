@@ -39,14 +39,19 @@ def float_dtype(*trees: Any) -> np.dtype:
 
     Python numbers, lists of them and integer arrays follow the others, or else JAX's default.
     """
-    sizes = [
-        leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(trees)
-        if isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        and jnp.issubdtype(leaf.dtype, jnp.floating)
-        and not getattr(leaf, "weak_type", False)
-    ]
-    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
+    size = max(map(float_size, jax.tree.leaves(trees)), default=0)
+    return jax.dtypes.canonicalize_dtype(np.float32 if 0 < size < 8 else np.float64)
+
+
+def float_size(value: Any) -> int:
+    """The bytes in each float of an array or a pandas object, or zero if it has no precision of its own."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        is_float = jnp.issubdtype(value.dtype, jnp.floating) and not getattr(value, "weak_type", False)
+        return value.dtype.itemsize if is_float else 0
+    if not hasattr(value, "to_numpy"):
+        return 0
+    dtypes = [value.dtype] if hasattr(value, "dtype") else getattr(value, "dtypes", [])
+    return max((dtype.itemsize for dtype in dtypes if getattr(dtype, "kind", None) == "f"), default=0)
 
 
 def as_float(value: Any, name: str, dtype: np.dtype) -> Any:
@@ -62,6 +67,15 @@ def expect_shape(array: Any, name: str, expected: tuple[int, ...], because: str)
         raise ValueError(f"{name} has shape {array.shape}, but {because}: expected {expected}")
 
 
+def reshaped(array: Any, name: str, shape: tuple[int, ...], because: str, leading: int = 0) -> Any:
+    """The array in the given shape, from which it may have left out axes of length one."""
+    given, wanted = ([size for size in sizes[leading:] if size != 1] for sizes in (array.shape, shape))
+    if array.ndim < len(shape) and given == wanted:
+        return array.reshape(shape)
+    expect_shape(array, name, shape, because)
+    return array
+
+
 def expect_broadcast(array: Any, name: str, shape: tuple[int, ...], owner: str, advice: str = "") -> Any:
     """The array with as many axes as `shape`. Raise `ValueError` unless it broadcasts to that shape."""
     padded = (1,) * (len(shape) - array.ndim) + array.shape
@@ -72,15 +86,20 @@ def expect_broadcast(array: Any, name: str, shape: tuple[int, ...], owner: str, 
     return array.reshape(padded)
 
 
-def as_count(value: Any, name: str) -> int:
-    """A positive Python integer, such as a number of steps."""
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """A Python integer from `least` up, such as a number of steps."""
     try:
         count = operator.index(value)
     except TypeError:
         raise ValueError(f"{name} is {value!r}: expected an integer (static under jit)") from None
-    if count < 1:
-        raise ValueError(f"{name} is {count}: expected at least 1")
+    if count < least:
+        raise ValueError(f"{name} is {count}: expected at least {least}")
     return count
+
+
+def as_lag(lag: Any) -> int:
+    """A lag as a Python integer."""
+    return as_count(lag, "lag", least=0)
 
 
 def expect_series(observations: Any) -> None:

@@ -42,6 +42,7 @@ class Status(enum.IntEnum):
     UNDETERMINED_START = 14, "the observations do not determine every diffuse direction of the initial state"
     NO_STEADY_STATE = 15, "the filter's covariance has no limit: some growing mode is not observed"
     INFINITE_INFORMATION = 16, "a sensor or a state is exact, which only the default filter can represent"
+    FAINT_START = 17, "the series sees a diffuse direction too faintly for the dtype: use float64 or a prior"
     NONFINITE_GRADIENT = 19, "the gradient at the start is NaN or infinite: is the model smooth there?"
 
     INVALID_INITIAL = 20, "initial is not a valid distribution"

@@ -47,7 +47,7 @@ class _Partial(NamedTuple):
 
 def mapped(matrix: Array, loadings: Array) -> Array:
     """matrix @ loadings, with zeros where the terms cancel."""
-    return _unless_cancelled(product(matrix, loadings), product(jnp.abs(matrix), jnp.abs(loadings)))
+    return unless_cancelled(product(matrix, loadings), product(jnp.abs(matrix), jnp.abs(loadings)))
 
 
 def moved(transition: Array, loadings: Array) -> Array:
@@ -56,7 +56,13 @@ def moved(transition: Array, loadings: Array) -> Array:
     return jnp.where(jnp.abs(result) <= 8 * jnp.finfo(result.dtype).eps * jnp.abs(loadings), 0, result)
 
 
-def _unless_cancelled(value: Array, magnitude: Array) -> Array:
+def with_infinities(cov: Float[Array, "n n"], is_flat: Bool[Array, " n"]) -> Float[Array, "n n"]:
+    """The covariance, with an infinite variance and no covariances for each coordinate that is flat."""
+    return jnp.where(is_flat[:, None] | is_flat[None], np.diag(np.full(len(cov), np.inf, cov.dtype)), cov)
+
+
+def unless_cancelled(value: Array, magnitude: Array) -> Array:
+    """A sum, or zero where it is so far below the magnitude of its terms that it may be their rounding."""
     # Dropping a real entry changes a parameter by this share. Keeping a false one would be far worse.
     return jnp.where(jnp.abs(value) < float(jnp.finfo(value.dtype).eps) ** 0.6 * magnitude, 0, value)
 
@@ -109,7 +115,7 @@ def _take_place(m: int, step: Array, partial: _Partial) -> _Partial:
     normal = unit + jnp.where(chosen, jnp.sqrt((unit * unit).sum()), 0)
     scaled = divide_or_zero(2 * normal, (normal * normal).sum())
     terms = loadings * normal[None]
-    loadings = _unless_cancelled(
+    loadings = unless_cancelled(
         loadings - outer(terms.sum(1), scaled),
         jnp.abs(loadings) + outer(jnp.abs(terms).sum(1), jnp.abs(scaled)),
     )

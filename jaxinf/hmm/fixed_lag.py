@@ -1,6 +1,5 @@
 """Smoothing each state with only a few later steps. All steps take their backward passes side by side."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,17 +16,6 @@ from jaxinf.hmm.forward_backward import forward_pass
 from jaxinf.hmm.graded import Graded, Weight, moved_back, moved_on
 from jaxinf.hmm.schedule import in_blocks
 from jaxinf.hmm.transitions import Transition
-
-
-def as_lag(lag: Any) -> int:
-    """A lag as a Python integer."""
-    try:
-        steps = operator.index(lag)
-    except TypeError:
-        raise ValueError(f"lag is {lag!r}: expected an integer (static under jit)") from None
-    if steps < 0:
-        raise ValueError(f"lag is {steps}: expected at least 0")
-    return steps
 
 
 def lagged(chain: Chain, lag: int) -> tuple[Array, Float[Array, "time state"]]:

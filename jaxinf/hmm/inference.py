@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinf._core.arguments import as_count
+from jaxinf._core.arguments import as_count, as_lag
 from jaxinf._core.maths import einsum, nan_unless
 from jaxinf._core.sample import PosteriorSample
 from jaxinf._core.status import Status, refuse_invalid
 from jaxinf.hmm import derivatives
 from jaxinf.hmm.chain import Chain, as_chain
-from jaxinf.hmm.fixed_lag import as_lag, lagged
+from jaxinf.hmm.fixed_lag import lagged
 from jaxinf.hmm.model import HMM, as_arguments, as_series, checks, stand_ins, vetted
 from jaxinf.hmm.posterior_paths import drawn_paths
 from jaxinf.hmm.results import HMMFiltered, HMMForecast, HMMPath, HMMSmoothed

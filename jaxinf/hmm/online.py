@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxinf._core.arguments import as_array, as_float, expect_shape, float_dtype
+from jaxinf._core.arguments import as_array, as_float, as_lag, expect_shape, float_dtype
 from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.emissions import Emission, Evidence
-from jaxinf.hmm.fixed_lag import as_lag
 from jaxinf.hmm.graded import Graded, Weight, moved_back, moved_on
 from jaxinf.hmm.model import HMM, as_emission, as_model, as_series, checks, initial_of, stand_ins, vetted
 from jaxinf.hmm.schedule import in_one_kernel

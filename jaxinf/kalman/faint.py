@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxinf._core.loop import at
 from jaxinf._core.maths import compensated_add, divide_or_zero
+from jaxinf._core.status import Status
 from jaxinf.gaussian import Gaussian
 from jaxinf.gaussian.algebra import condition_in_loop
 from jaxinf.kalman.model import (
@@ -29,15 +30,63 @@ from jaxinf.kalman.model import (
 )
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import triangularize_in_loop
-from jaxinf.linalg.matrix import apply, invert_unit_lower, padded, product
+from jaxinf.linalg.matrix import apply, identity_like, invert_unit_lower, padded, product
+
+# Rounding may move an estimate by about this share of its standard deviation.
+MOST_ERROR = 1 / 256
+
+
+class Fit(NamedTuple):
+    """Least squares for δ, on the innovations so far."""
+
+    normal: Factor  # the triangular factor of the normal equations, above a row for their right-hand side
+    total: Array  # the log-likelihood at the best δ
+    error: Array
+    unused: Array  # the sources whose loadings are zero
+
+    @classmethod
+    def empty(cls, flat: Array) -> "Fit":
+        """Before any observation, for sources with these loadings."""
+        count, zero = flat.shape[1], jnp.zeros((), flat.dtype)
+        normal = Factor(jnp.eye(count + 1, count, dtype=flat.dtype), jnp.zeros(count, flat.dtype))
+        return cls(normal, zero, zero, (flat == 0).all(0))
+
+    def given(self, innovations: Array, precisions: Array, log_normalizer: Array) -> "Fit":
+        """After more innovations, whose columns are the responses to δ and then the value at δ = 0."""
+        rows = self.normal.plus(Factor(innovations.T, precisions))
+        normal, misfit = triangularize_in_loop(rows, jnp.zeros_like(self.normal.variances))
+        term = log_normalizer - misfit.diagonal()[0] / 2
+        return Fit(normal, *compensated_add(self.total, self.error, term), self.unused)
+
+    def posterior(self, loadings: Array) -> tuple[Array, Factor]:
+        """The mean and the factor of loadings δ."""
+        lower, precisions = self.normal
+        spread = product(loadings, invert_unit_lower(lower[:-1]).T)
+        return -apply(spread, lower[-1]), Factor(spread, divide_or_zero(1, precisions))
+
+    def log_likelihood(self) -> Array:
+        """With δ integrated out."""
+        precisions = self.normal.variances
+        return self.total - jnp.log(jnp.where(precisions != 0, precisions / math.tau, 1)).sum() / 2
+
+    def is_complete(self) -> Array:
+        """Whether every source has a precision. Rounding can cancel a faint one exactly."""
+        return jnp.all(self.unused | (self.normal.variances != 0))
+
+    def is_sound(self) -> Array:
+        """Whether rounding leaves digits of δ. It grows by the root of the variance inflation factors."""
+        variances = self.posterior(identity_like(self.normal.loadings[:-1]))[1].diagonal()
+        most = (MOST_ERROR / float(jnp.finfo(variances.dtype).eps)) ** 2
+        return self.is_complete() & jnp.all(variances * self.normal.diagonal()[:-1] <= most)
 
 
 class Refit(NamedTuple):
     """What the filter with δ on the side found."""
 
     log_likelihood: Array
+    is_sound: Array
     start: Gaussian  # in factored form; see `refit`
-    moments: Any  # the filtered means and covariances, if asked for. They hold once δ is determined
+    moments: Any  # if asked for: whether each step's fit is complete, and its filtered mean and covariance
 
 
 def refit(problem: Problem, observed: Array, moments: bool) -> Refit:
@@ -48,11 +97,11 @@ def refit(problem: Problem, observed: Array, moments: bool) -> Refit:
     """
     flat, initial = problem.flat, problem.model.initial
     assert flat is not None
-    (n, count), dtype = flat.shape, flat.dtype
+    n, dtype = len(flat), flat.dtype
     constant, by_step = split_by_time(problem, None if moments else up_to_last(observed))
 
     def step(carried: Any, now: tuple[Moment, Array]) -> tuple[Any, Any]:
-        (means, predicted, fit, total), (moment, seen) = carried, now
+        (means, predicted, fit), (moment, seen) = carried, now
         transition, emission = in_force(constant, moment)
         update, filtered = condition_in_loop(predicted, emission.matrix, emission.cov, seen)
         # The columns are the responses to δ, and then the value at δ = 0.
@@ -60,16 +109,13 @@ def refit(problem: Problem, observed: Array, moments: bool) -> Refit:
         residuals = jnp.column_stack([-product(emission.matrix, means[:, :-1]), residual])
         innovations = product(update.decorrelate, jnp.where(seen[:, None], residuals, 0))
         means += product(update.gain, innovations)
-        fit, misfit = triangularize_in_loop(
-            fit.plus(Factor(innovations.T, update.precisions)), jnp.zeros(count, dtype)
-        )
         normalizers = jnp.log(jnp.where(update.precisions != 0, update.precisions / math.tau, 1))
-        total = compensated_add(total[0], total[1], (normalizers.sum() - misfit.diagonal()[0]) / 2)
+        fit = fit.given(innovations, update.precisions, normalizers.sum() / 2)
 
         found = None
         if moments:
-            shift, spread = _posterior(fit, means[:, :-1])
-            found = means[:, -1] + shift, filtered.plus(spread).cov()
+            shift, spread = fit.posterior(means[:, :-1])
+            found = fit.is_complete(), (means[:, -1] + shift, filtered.plus(spread).cov())
         later = (
             product(transition.matrix, means[:, :-1]),
             mean_given(transition, means[:, -1], moment.next_inputs),
@@ -78,28 +124,35 @@ def refit(problem: Problem, observed: Array, moments: bool) -> Refit:
             unless_padding(moment, x)
             for x in (jnp.column_stack(later), product(transition.matrix, filtered.loadings))
         )
-        return (means, Factor(loadings, filtered.variances).plus(transition.cov), fit, total), found
+        return (means, Factor(loadings, filtered.variances).plus(transition.cov), fit), found
 
-    # Noise along a flat direction changes nothing, and with some no sensor is an exact constraint on δ.
-    own = apply(flat.T**2, in_force(constant, at(by_step, 0))[0].cov.diagonal())
-    exact = jnp.any(jax.tree.leaves(problem.model.emission.cov)[1] == 0)
-    noise = Factor(
-        padded(flat, (0, 0), (0, n - count)), padded(jnp.where(exact & (own == 0), 1, own), (0, n - count))
-    )
-    nothing, zero = (
-        Factor(jnp.eye(count + 1, count, dtype=dtype), jnp.zeros(count, dtype)),
-        jnp.zeros((), dtype),
-    )
-    first = jnp.column_stack([flat, initial.mean]), initial.cov.plus(noise), nothing, (zero, zero)
-    (_, _, fit, (total, _)), found = lax.scan(step, first, (by_step, observed))
+    first = jnp.column_stack([flat, initial.mean]), given_sources(problem), Fit.empty(flat)
+    (_, _, fit), found = lax.scan(step, first, (by_step, observed))
 
-    volumes = jnp.log(jnp.where(fit.variances != 0, fit.variances / math.tau, 1))
-    shift, spread = _posterior(fit, flat)
+    shift, spread = fit.posterior(flat)
     wide = Factor(spread.loadings, spread.variances / float(jnp.finfo(dtype).eps) ** (2 / 3))
     start = Gaussian(
         initial.mean + shift, triangularize_in_loop(initial.cov.plus(wide), jnp.zeros(n, dtype))[0]
     )
-    return Refit(total - volumes.sum() / 2, start, found)
+    return Refit(fit.log_likelihood(), fit.is_sound(), start, found)
+
+
+def given_sources(problem: Problem) -> Factor:
+    """The factor of x[0] given δ, with 2 n sources.
+
+    Noise along a flat direction changes nothing, and with some no sensor is an exact constraint on δ.
+    """
+    flat, (constant, by_step) = problem.flat, split_by_time(problem)
+    assert flat is not None
+    own = apply(flat.T**2, in_force(constant, at(by_step, 0))[0].cov.diagonal())
+    exact, spare = jnp.any(jax.tree.leaves(problem.model.emission.cov)[1] == 0), (0, len(flat) - len(own))
+    noise = Factor(padded(flat, (0, 0), spare), padded(jnp.where(exact & (own == 0), 1, own), spare))
+    return problem.model.initial.cov.plus(noise)
+
+
+def unless_sound(status: Array, is_sound: Array) -> Array:
+    """The status so far, or else `FAINT_START`."""
+    return jnp.where((status == Status.SUCCESS.value) & ~is_sound, Status.FAINT_START.value, status)
 
 
 def restarted(problem: Problem, start: Gaussian, faint: Array) -> Problem:
@@ -107,9 +160,3 @@ def restarted(problem: Problem, start: Gaussian, faint: Array) -> Problem:
     assert problem.flat is not None
     model = dataclasses.replace(problem.model, initial=start)
     return problem._replace(model=model, flat=jnp.where(faint, 0, problem.flat))
-
-
-def _posterior(fit: Factor, loadings: Array) -> tuple[Array, Factor]:
-    """The mean and the factor of loadings δ, from the triangular factor of the normal equations."""
-    spread = product(loadings, invert_unit_lower(fit.loadings[:-1]).T)
-    return -apply(spread, fit.loadings[-1]), Factor(spread, divide_or_zero(1, fit.variances))

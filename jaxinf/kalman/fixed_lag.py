@@ -1,18 +1,19 @@
 """The fixed-lag smoother: the filter, with the last states carried along."""
 
 import functools
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.arguments import as_lag
 from jaxinf._core.loop import at
+from jaxinf.kalman.calls import call, posed
 from jaxinf.kalman.inference import GaussianFiltered, filter
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.kalman.stepwise.series import Reading, View, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.series import Reading, View, follow, series_of
 from jaxinf.kalman.stepwise.spread import shifted
 from jaxinf.kalman.stepwise.twin import with_twin
 
@@ -36,24 +37,14 @@ def fixed_lag_smoother(
     return call(functools.partial(_smooth, as_lag(lag)), model, observations, inputs, mask)
 
 
-def as_lag(lag: Any) -> int:
-    """A lag as a Python integer."""
-    try:
-        steps = operator.index(lag)
-    except TypeError:
-        raise ValueError(f"lag is {lag!r}: expected an integer (static under jit)") from None
-    if steps < 0:
-        raise ValueError(f"lag is {steps}: expected at least 0")
-    return steps
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _smooth(lag: int, *arguments: Any) -> GaussianFiltered:
     problem = posed(*arguments)
     lag = min(lag, len(problem.observations))
 
     def compute(differentiable: bool, problem: Problem) -> tuple[Any, Array]:
-        ((spread, _), means, covs, oldest), status = follow(_OLDEST, differentiable, *series_of(problem, lag))
+        end, status = follow(_OLDEST, differentiable, *series_of(problem, lag))
+        spread, means, covs, oldest = end.pending.spread, end.means, end.of_covariances, end.of_means
         last = means.lagged, spread.lagged_covs(shifted(spread.lagged, spread.as_lagged()))
         moments = jax.tree.map(lambda early, late: jnp.concatenate([early[lag:], late]), (oldest, covs), last)
         return answered(status, moments, means.total), status

@@ -11,9 +11,10 @@ from jaxtyping import Float
 from jaxinf._core.arguments import as_count, blank_masked
 from jaxinf._core.records import record
 from jaxinf._core.status import Result, Status
+from jaxinf.kalman.calls import call, posed
 from jaxinf.kalman.model import LinearGaussianSSM, Moment, Problem, in_force, mean_given
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.kalman.stepwise.series import Reading, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.series import Reading, follow, series_of
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.kalman.stepwise.twin import with_twin
 
@@ -56,8 +57,8 @@ def _extended(steps: int, model: LinearGaussianSSM, observations: Array, inputs:
         raise ValueError(f"{error} (counting {length} observed steps and {steps} to forecast)") from None
     if problem.inputs is None:
         return problem
-    # A NaN among the inputs to come is a mistake, and not padding.
-    return problem._replace(inputs=problem.inputs.at[length:].set(inputs[length:].reshape(steps, -1)))
+    # Every input moves the forecast, so a NaN after the last observation is a mistake, and not padding.
+    return problem._replace(inputs=inputs.reshape(problem.inputs.shape))
 
 
 @functools.partial(jax.jit, static_argnums=0)

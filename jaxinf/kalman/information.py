@@ -20,6 +20,7 @@ from jaxinf._core.members import in_any_member, rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.gaussian import LinearGaussian, TimeVarying
+from jaxinf.kalman.calls import call, posed
 from jaxinf.kalman.inference import GaussianFiltered
 from jaxinf.kalman.model import (
     LinearGaussianSSM,
@@ -34,7 +35,7 @@ from jaxinf.kalman.model import (
 from jaxinf.kalman.stepwise.joint import Look
 from jaxinf.kalman.stepwise.means import answered
 from jaxinf.kalman.stepwise.revision import revise
-from jaxinf.kalman.stepwise.series import Reading, Series, View, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.series import Reading, Series, View, follow, series_of
 from jaxinf.kalman.stepwise.spread import Noise
 from jaxinf.kalman.stepwise.twin import with_twin
 from jaxinf.linalg.factor import Factor, factorize, is_symmetric
@@ -98,7 +99,9 @@ def _filter(*arguments: Any) -> InformationFiltered:
         end, status = follow(_BOTH_FORMS, differentiable, series, status)
         mean, (cov, matrix, invertible) = end.of_means, end.of_covariances
         exact = (status == Status.SUCCESS.value) & ~invertible.all()
-        status = jnp.where(exact, Status.INFINITE_INFORMATION.value, status)
+        # Beside the wild variances of a faint start, ordinary ones are lost in rounding.
+        cause = jnp.where(end.faint_until < 0, Status.INFINITE_INFORMATION.value, Status.FAINT_START.value)
+        status = jnp.where(exact, cause, status)
         values = mean, cov, matrix, (matrix * mean[:, None]).sum(2)
         return answered(status, values, end.means.total + left_out), status
 

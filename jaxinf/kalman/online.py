@@ -7,23 +7,37 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.arguments import as_array, as_float, blank_masked, expect_shape
+from jaxinf._core.arguments import as_array, as_float, as_lag, blank_masked, expect_shape
 from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.maths import select
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.gaussian import Gaussian, LinearGaussian
-from jaxinf.kalman.fixed_lag import as_lag
-from jaxinf.kalman.model import LinearGaussianSSM, data_checks, is_varying
+from jaxinf.kalman.model import LinearGaussianSSM, Problem, data_checks, is_varying
 from jaxinf.kalman.shapes import as_arrays, with_all_axes
 from jaxinf.kalman.start import flat_coordinates
+from jaxinf.kalman.stepwise.beside import Beside
 from jaxinf.kalman.stepwise.joint import Look, Move
 from jaxinf.kalman.stepwise.means import Means, answered, corrected, first_means, moved, verdict
 from jaxinf.kalman.stepwise.revision import fits_one_kernel, revise
-from jaxinf.kalman.stepwise.spread import Spread, first_spread, with_noises
-from jaxinf.kalman.stepwise.twin import sharpness, with_twin
+from jaxinf.kalman.stepwise.spread import Spread, first_spread, with_factors, with_noises
+from jaxinf.kalman.stepwise.twin import sharpness, with_changes_of, with_twin
+from jaxinf.kalman.survey import is_wild, may_be_faint, sensor_noise
+from jaxinf.linalg.matrix import diagonal
+
+
+class Early(NamedTuple):
+    """For a diffuse start that may be seen faintly, a second filter. It runs until no estimate is wild."""
+
+    beside: Beside
+    usual: Means  # of the first filter
+    unspent: Array  # the number of flat sources that no observation has determined
+    was_wild: Array
+    is_running: Array
 
 
 class Memory(NamedTuple):
@@ -32,6 +46,7 @@ class Memory(NamedTuple):
     spread: Spread
     error: Array
     scale: Array
+    early: Early | None = None
 
 
 @record
@@ -154,7 +169,14 @@ def _begin(model: LinearGaussianSSM, lag: int) -> GaussianBelief:
         prepared, checks = with_noises(model, None)
         mean, cov = prepared.initial.mean, prepared.initial.cov
         spread = first_spread(cov, flat_coordinates(model.initial, len(mean)), lag)
-        return _belief(spread, first_means(mean, lag), first_failure(checks))
+        belief = _belief(spread, first_means(mean, lag), first_failure(checks))
+        one_step = jnp.zeros((1, len(model.emission.matrix)), mean.dtype)
+        problem = Problem(with_factors(lax.stop_gradient(prepared)), one_step, None, spread.flat)
+        if spread.flat is not None and may_be_faint(problem):
+            beside, count = Beside.first(problem, None, lag), jnp.int32(spread.flat.shape[1])
+            early = Early(beside, _means(belief), count, jnp.bool(False), jnp.bool(True))
+            belief = _with_early(belief, early)
+        return belief, belief.status
 
     return with_twin(compute)(_undriven(model))[0]
 
@@ -165,9 +187,14 @@ def _step(step: _Step) -> GaussianBelief:
     m = 0 if step.observation is None else len(step.observation)
 
     def compute(differentiable: bool, step: _Step) -> tuple[Any, Array]:
-        take = functools.partial(_take, differentiable)
+        take, early = functools.partial(_take, differentiable), lax.stop_gradient(step.belief.memory.early)
+        step = step._replace(belief=_without_early(step.belief, early))
         small = fits_one_kernel(step.belief.memory.spread, m)
-        return (tuned(take, one_kernel(take)) if small and not differentiable else take)(step)
+        belief, spent = (tuned(take, one_kernel(take)) if small and not differentiable else take)(step)
+        belief = _with_early(belief, early)
+        if early is not None and not differentiable:
+            belief = rarely(early.is_running, functools.partial(_take_early, step, belief, spent), belief)
+        return belief, belief.status
 
     return with_twin(compute)(step)[0]
 
@@ -217,9 +244,9 @@ def _checked(step: _Step) -> tuple[LinearGaussian, list[Check]]:
 
 
 def _take(differentiable: bool, step: _Step) -> tuple[GaussianBelief, Array]:
+    """The next belief, and how many flat sources the step determines."""
     transition, emission, belief, observation, inputs, _ = step
-    (spread, error, scale), (part, checks) = belief.memory, _checked(step)
-    means = Means(belief.mean, belief.lagged_mean, belief.log_likelihood, error, scale, jnp.bool(False))
+    spread, means, spent, (part, checks) = belief.memory.spread, _means(belief), jnp.int32(0), _checked(step)
     sharp = (
         sharpness(transition.matrix, transition.cov, emission.matrix, emission.cov)
         if differentiable
@@ -234,12 +261,68 @@ def _take(differentiable: bool, step: _Step) -> tuple[GaussianBelief, Array]:
         spread, revision = revise(spread, None, Look(part.matrix, part.cov, ~jnp.isnan(observation)), sharp)
         assert revision is not None
         means = corrected(means, revision, part, observation, inputs)[0]
+        no_density = ~jnp.isnan(observation) & (revision.update.precisions == 0)
+        spent = (no_density & ~revision.determined).sum(dtype=jnp.int32)
     status = jnp.where(belief.status == Status.SUCCESS.value, first_failure(checks), belief.status)
-    return _belief(spread, means, status)
+    return _belief(spread, means, status), spent
 
 
-def _belief(spread: Spread, means: Means, status: Array) -> tuple[GaussianBelief, Array]:
+def _take_early(step: _Step, belief: GaussianBelief, spent: Array) -> GaussianBelief:
+    """Take the step in the second filter too. After a wild estimate, its values replace the next `belief`'s.
+
+    Derivatives are the first filter's, and hold only beside its own values. So that one goes on undisturbed.
+    """
+    early, usual, part = belief.memory.early, belief.memory.spread, _checked(step)[0]
+    assert early is not None and usual.flat is not None
+    beside, unspent = early.beside, early.unspent - spent
+    if step.observation is None:
+        beside = beside._replace(value=moved(beside.value, part, step.inputs))
+        beside = beside.after(Move(part.matrix, part.cov), part, None, None)
+    else:
+        beside = beside.after(None, part, step.observation, step.inputs)
+    spread, means = beside.integrated(_means(belief))
+    lagged = spread.lagged and usual.lagged and spread.lagged._replace(flat=usual.lagged.flat)
+    better = _belief(spread._replace(flat=usual.flat, lagged=lagged), means, belief.status)
+
+    was_wild, still_wild = early.was_wild, jnp.bool(True)
+    if step.observation is not None:
+        was_wild |= _is_wild(step, usual)
+        still_wild = _is_wild(step, spread) | ~beside.fit.is_sound()
+    # The second filter cannot follow an exact constraint on δ, nor a source that vanished unseen.
+    follows, belief = better.success & ~beside.value.contradicted, _with_early(belief, None)
+    is_running = follows & jnp.where(unspent == 0, was_wild & still_wild, jnp.any(usual.flat != 0))
+    better = dataclasses.replace(better, memory=select(is_running, belief.memory, better.memory))
+    early = Early(beside, _means(belief), unspent, was_wild, is_running)
+    is_better = follows & (unspent == 0) & was_wild & beside.fit.is_complete()
+    return _with_early(select(is_better, better, belief), early)
+
+
+def _is_wild(step: _Step, spread: Spread) -> Array:
+    (f, q), (h, r) = ((part.matrix, diagonal(part.cov)) for part in (step.transition, step.emission))
+    return is_wild(h, jnp.sqrt(spread.factor.diagonal())[:, None], sensor_noise(f, q, h, r))
+
+
+def _without_early(belief: GaussianBelief, early: Early | None) -> GaussianBelief:
+    """The belief of the first filter."""
+    if early is None:
+        return belief
+    shown = belief.mean, belief.lagged_mean, belief.log_likelihood
+    own = with_changes_of(shown, (early.usual.state, early.usual.lagged, early.usual.total))
+    mean, lagged, total = select(early.is_running, own, shown)
+    return _with_early(dataclasses.replace(belief, mean=mean, lagged_mean=lagged, log_likelihood=total), None)
+
+
+def _with_early(belief: GaussianBelief, early: Early | None) -> GaussianBelief:
+    return dataclasses.replace(belief, memory=belief.memory._replace(early=early))
+
+
+def _means(belief: GaussianBelief) -> Means:
+    error, scale = belief.memory.error, belief.memory.scale
+    return Means(belief.mean, belief.lagged_mean, belief.log_likelihood, error, scale, jnp.bool(False))
+
+
+def _belief(spread: Spread, means: Means, status: Array) -> GaussianBelief:
     status = verdict(status, spread, means._replace(scale=means.state))
     lagged_cov = None if spread.lagged is None else spread.lagged_covs(spread.lagged)
     moments, total = answered(status, (means.state, spread.cov(), means.lagged, lagged_cov), means.total)
-    return GaussianBelief(*moments, total, status, Memory(spread, means.error, means.scale)), status  # type: ignore[call-arg]
+    return GaussianBelief(*moments, total, status, Memory(spread, means.error, means.scale))  # type: ignore[call-arg]

@@ -19,11 +19,11 @@ from jaxinf._core.maths import constant_unless, nan_unless
 from jaxinf._core.sample import PosteriorSample
 from jaxinf._core.status import Status, first_failure
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
+from jaxinf.kalman.calls import call, checks_of, posed
 from jaxinf.kalman.inference import smooth
 from jaxinf.kalman.model import LinearGaussianSSM, factorized
 from jaxinf.kalman.simulate import _draw, _noise
 from jaxinf.kalman.start import Diffuse, resolved
-from jaxinf.kalman.stepwise.series import call, checks_of, posed
 from jaxinf.linalg.matrix import padded
 
 # Paths are smoothed this many at a time, so that the tables stay small.

@@ -10,9 +10,10 @@ from jaxtyping import Float
 from jaxinf._core.maths import sqrt_or_zero
 from jaxinf._core.records import record
 from jaxinf._core.status import Result
+from jaxinf.kalman.calls import call, posed
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.stepwise.means import Means, Surprise, answered
-from jaxinf.kalman.stepwise.series import Reading, View, call, follow, posed, series_of
+from jaxinf.kalman.stepwise.series import Reading, View, follow, series_of
 from jaxinf.kalman.stepwise.twin import with_twin
 
 
@@ -67,6 +68,9 @@ def _innovations(*arguments: Any) -> Innovations:
     def compute(differentiable: bool, problem: Problem) -> tuple[Any, Array]:
         end, status = follow(Reading(_cov, _scores), differentiable, *series_of(problem))
         (predicted, standardized, terms), observations = end.of_means, problem.observations
+        # Until a faint start is determined, only the sum of the terms is known well.
+        is_last = jnp.arange(len(terms), dtype=jnp.int32) == end.faint_until
+        terms += jnp.where(is_last, end.means.total - terms.sum(), 0)
         residuals = jnp.where(jnp.isnan(observations), jnp.nan, observations - predicted)
         values = predicted, residuals, end.of_covariances, standardized, terms
         return answered(status, values, end.means.total), status

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinf._core.arguments import as_float, expect_shape, float_dtype
+from jaxinf._core.arguments import as_float, expect_shape, float_dtype, reshaped
 from jaxinf._core.starts import Stationary
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
@@ -93,7 +93,7 @@ def _initial(initial: Any, name: str, n: int, because: str) -> Any:
         raise ValueError(f"{name} holds a TimeVarying, but it describes the first step alone")
     mean = initial.mean.reshape(-1) if initial.mean.size == 1 else initial.mean
     expect_shape(mean, f"{name}.mean", (n,), because)
-    return Gaussian(mean, _reshaped(initial.cov, f"{name}.cov", (n, n), because))
+    return Gaussian(mean, reshaped(initial.cov, f"{name}.cov", (n, n), because))
 
 
 def _inputs(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:
@@ -133,18 +133,9 @@ def _conditional(
         if is_varying(parameter):
             values = parameter.values
             expect_shape(values, label, (count, *values.shape[1:]), f"{steps} steps have {count} {name}s")
-            fields[field] = TimeVarying(_reshaped(values, label, (count, *shape), reason, leading=1))
+            fields[field] = TimeVarying(reshaped(values, label, (count, *shape), reason, leading=1))
         elif parameter is not None:
             if parameter.shape[1:] == shape and parameter.size > np.prod(shape):
                 reason += " (mark a parameter that changes with time as jaxinf.TimeVarying)"
-            fields[field] = _reshaped(parameter, label, shape, reason)
+            fields[field] = reshaped(parameter, label, shape, reason)
     return dataclasses.replace(part, **fields)
-
-
-def _reshaped(array: Any, name: str, shape: tuple[int, ...], because: str, leading: int = 0) -> Any:
-    """The array in the given shape, from which it may have left out axes of length one."""
-    given, wanted = ([size for size in sizes[leading:] if size != 1] for sizes in (array.shape, shape))
-    if array.ndim < len(shape) and given == wanted:
-        return array.reshape(shape)
-    expect_shape(array, name, shape, because)
-    return array

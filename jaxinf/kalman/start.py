@@ -61,6 +61,11 @@ def flat_coordinates(initial: Any, n: int) -> np.ndarray:
     return np.isin(np.arange(n), [index % n for index in initial.coordinates])
 
 
+def flat_loadings(flat: np.ndarray, dtype: np.dtype) -> Array | None:
+    """The loadings of x[0] on a flat source for each diffuse coordinate, if there is one."""
+    return jnp.asarray(np.eye(len(flat), dtype=dtype)[:, flat]) if flat.any() else None
+
+
 def resolved(model: "LinearGaussianSSM", inputs: Array | None = None) -> tuple[Gaussian, np.ndarray]:
     """The start of a model that has all its axes: a Gaussian, and which coordinates are diffuse.
 
@@ -92,12 +97,18 @@ def _rest(initial: Any) -> Any:
 
 
 def _first(transition: LinearGaussian) -> LinearGaussian:
-    def first(parameter: Any) -> Any:
-        if isinstance(parameter, TimeVarying) and len(parameter.values) == 0:
-            raise ValueError("a stationary start needs a transition, but a TimeVarying one has no values")
-        return parameter.values[0] if isinstance(parameter, TimeVarying) else parameter
-
-    return LinearGaussian(*map(first, vars(transition).values()))
+    """The first transition that does anything. One between two equal times leaves every start unchanged."""
+    fields = vars(transition)
+    stacks = {name: value.values for name, value in fields.items() if isinstance(value, TimeVarying)}
+    if any(len(values) == 0 for values in stacks.values()):
+        raise ValueError("a stationary start needs a transition, but a TimeVarying one has no values")
+    step: Any = 0
+    if "matrix" in stacks and "cov" in stacks:
+        matrices = stacks["matrix"]
+        changes = stacks | {"matrix": matrices - np.eye(matrices.shape[-1], dtype=matrices.dtype)[None]}
+        acts = jnp.concatenate([values.reshape(len(values), -1) != 0 for values in changes.values()], 1)
+        step = jnp.argmax(acts.any(1))
+    return LinearGaussian(**fields | {name: jnp.asarray(values)[step] for name, values in stacks.items()})
 
 
 def _existence(matrix: Array, flat: np.ndarray) -> list[Check]:

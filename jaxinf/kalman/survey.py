@@ -48,8 +48,10 @@ def survey(problem: Problem, observed: Array, forecasts: bool) -> Survey:
         transition, emission = in_force(constant, moment)
         result = eliminate(Flat(loadings, origin), emission.matrix, at(observed, t), *no_finite_part)
         (left, origin), spends = result.left, result.weights[:m] != 0
-        noise = apply(strongest**2, transition.cov.diagonal()) + emission.cov.diagonal()
-        faint |= _is_wild(product(strongest, jnp.abs(result.coefficients[m:, :m])), jnp.sqrt(noise))
+        deviations = sensor_noise(
+            transition.matrix, transition.cov.diagonal(), strongest, emission.cov.diagonal()
+        )
+        faint |= is_wild(strongest, result.coefficients[m:, :m] * deviations[None], deviations)
         tables = put(tables, t, (spends.any(1), (left != 0).any(1)))
         found = origin, spent | spends.any(0), tables, jnp.where(spends.any(), t, last), faint
         return unless_padding(moment, moved(transition.matrix, left)), found
@@ -74,10 +76,20 @@ def reached(problem: Problem, loadings: Array) -> Array:
     return _while_flat(step, steps, loadings, jnp.zeros((steps, len(loadings)), bool))
 
 
-def _is_wild(leverage: Array, deviations: Array) -> Array:
-    """Whether one sensor's noise moves the terms of a sensor's prediction by far more than its noise."""
-    limit = float(jnp.finfo(leverage.dtype).eps) ** (-1 / 3)
-    return jnp.any((leverage * deviations[None] > limit * deviations[:, None]) & (deviations[:, None] > 0))
+def sensor_noise(f: Array, q: Array, h: Array, r: Array) -> Array:
+    """Roughly each sensor's deviation from the first noise to reach it. `q` and `r` are variances."""
+
+    def later(_: Array, partial: tuple[Array, Array]) -> tuple[Array, Array]:
+        noise, moving = partial
+        return jnp.where(noise > 0, noise, apply(h**2, moving)), apply(f**2, moving)
+
+    return jnp.sqrt(lax.fori_loop(0, len(f), later, (r + apply(h**2, q), q))[0])
+
+
+def is_wild(matrix: Array, errors: Array, deviations: Array) -> Array:
+    """Whether a column of errors in the state moves the terms of a prediction by far more than its noise."""
+    limit, terms = float(jnp.finfo(errors.dtype).eps) ** (-1 / 3), product(jnp.abs(matrix), jnp.abs(errors))
+    return jnp.any((terms > limit * deviations[:, None]) & (deviations[:, None] > 0))
 
 
 def _largest_entries(matrix: Any) -> Array:

@@ -14,7 +14,7 @@ from jaxinf._core.sweep import Schedule, Swept, Table
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.gaussian.flat import in_one_lane
 from jaxinf.kalman.backward import run_backward
-from jaxinf.kalman.faint import refit, restarted
+from jaxinf.kalman.faint import refit, restarted, unless_sound
 from jaxinf.kalman.forward import Keep, contradicted, run_forward
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.score import run_score
@@ -66,25 +66,26 @@ def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, s
 
     if task == "filter":
         passes = _passes(task, schedule, problem, observed, status, None)
-        usual = passes.log_likelihood, (passes.values[0], passes.values[1].by_step())
-        log_likelihood, (means, covs) = rarely(
-            found.faint, lambda: _refiltered(problem, observed, found, usual[1]), usual
+        usual = passes.log_likelihood, jnp.bool(True), (passes.values[0], passes.values[1].by_step())
+        log_likelihood, is_sound, (means, covs) = rarely(
+            found.faint, lambda: _refiltered(problem, observed, found, usual[2]), usual
         )
         passes = passes._replace(values=(means, Table(covs, None)))
     else:
-        unused = jnp.zeros((), found.seen.dtype), problem.model.initial
-        better, start = rarely(found.faint, lambda: refit(problem, observed, False)[:2], unused)
+        unused = jnp.zeros((), found.seen.dtype), jnp.bool(True), problem.model.initial
+        better, is_sound, start = rarely(found.faint, lambda: refit(problem, observed, False)[:3], unused)
         passes = _passes(
             task, schedule, restarted(problem, start, found.faint), observed, status, found.spends
         )
         log_likelihood = jnp.where(found.faint, better, passes.log_likelihood)
-    return passes._replace(log_likelihood=log_likelihood, undetermined=undetermined)
+    status = unless_sound(passes.status, is_sound)
+    return passes._replace(log_likelihood=log_likelihood, status=status, undetermined=undetermined)
 
 
-def _refiltered(problem: Problem, observed: Array, found: Survey, usual: Any) -> tuple[Array, Any]:
-    log_likelihood, _, moments = refit(problem, observed, True)
+def _refiltered(problem: Problem, observed: Array, found: Survey, usual: Any) -> tuple[Array, Array, Any]:
+    log_likelihood, is_sound, _, (complete, moments) = refit(problem, observed, True)
     determined = jnp.arange(len(observed), dtype=jnp.int32) >= found.determined_at
-    return log_likelihood, jax.vmap(select)(determined, moments, usual)
+    return log_likelihood, is_sound, jax.vmap(select)(determined & complete, moments, usual)
 
 
 def is_faint(problem: Problem, observed: Array) -> Array:

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinf._core.arguments import as_array, as_float, float_dtype
+from jaxinf._core.arguments import as_array, as_float, float_dtype, reshaped
 from jaxinf._core.maths import nan_unless
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.gaussian import LinearGaussian, TimeVarying
-from jaxinf.kalman.shapes import _reshaped
 from jaxinf.linalg.factor import factorize
 from jaxinf.structural.flow import MOST_DOUBLINGS, doublings, flows
 
@@ -50,7 +49,7 @@ def discretize(
     because = f"the state has {n} dimensions"
 
     def shaped(value: Any, name: str, *shape: int) -> Any:
-        return _reshaped(as_float(value, name, dtype), name, shape, because)
+        return reshaped(as_float(value, name, dtype), name, shape, because)
 
     if input_matrix is not None:
         given = as_array(input_matrix, "input_matrix")

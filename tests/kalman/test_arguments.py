@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxinf as ji
+from jaxinf._core.arguments import float_dtype
 from tests.kalman.reference import build, dense
 
 nan, inf = np.nan, np.inf
@@ -148,3 +149,10 @@ def test_verbs_refuse_what_a_model_lacks():
         ji.decode(MODEL, YS)
     with pytest.raises(ValueError, match="an HMM takes none"):
         ji.filter(ji.HMM([1], [[1]], ji.emissions.Poisson([1])), YS, inputs=YS)
+
+
+@pytest.mark.parametrize("form", [pd.Series, pd.DataFrame])
+def test_pandas_sets_the_dtype_as_an_array_does(form, x64):
+    assert float_dtype(np.float32(1), form([1.0])) == np.float64
+    assert float_dtype(1.0, form([1.0], dtype="Float32")) == np.float32
+    assert float_dtype(np.float32(1), form([1], dtype="Int64")) == np.float32

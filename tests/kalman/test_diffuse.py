@@ -90,6 +90,11 @@ def test_a_faint_first_look_costs_no_digits(tolerance):
     assert_allclose(likelihoods, expected["log_likelihood"], rtol=tolerance)
 
 
+def test_a_faint_look_beside_an_exact_sensor_that_noise_reaches_late(tolerance):
+    model = case(FAINT.transition.matrix, [0, 0, 3], [[1e-6, 0, 2e-6], [1, 0.5, 0]], [1, 0])
+    assert_same_posterior(ji.smooth(with_start(model, ji.Diffuse()), YS), limit(model, ALL, YS), tolerance)
+
+
 def test_a_rounded_cosine_determines_nothing(tolerance):
     rounded = case(QUARTER, [1, 1, 1], np.eye(3)[::2], [1, 2])
     exact = case(np.round(QUARTER), [1, 1, 1], np.eye(3)[::2], [1, 2])

@@ -72,6 +72,13 @@ def test_forecast_with_inputs_and_changing_parameters(x64):
         ji.forecast(model, ys[:4], 2, inputs=inputs)
 
 
+def test_a_forecast_needs_the_inputs_of_a_gap_at_the_end(x64):
+    model, ys, inputs = driven()
+    ys[3], inputs[3] = np.nan, np.nan
+    with pytest.raises(ValueError, match=r"inputs has a NaN .* \[3, 0\]"):
+        ji.forecast(model, ys[:4], 2, inputs=inputs)
+
+
 def test_a_forecast_that_overflows_is_reported():
     assert ji.forecast(build(0, 1, 1e8, 1, 1, 1), YS, 3).status == ji.Status.OVERFLOW.value
 

@@ -116,3 +116,9 @@ def test_an_unstable_member_fails_alone(x64):
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(np.array([0.8, 1.2]))
     assert_allclose((values[0], slopes[0]), jax.value_and_grad(closed_form)(0.8), rtol=1e-12)
     assert np.isnan(values[1]) and slopes[1] == 0
+
+
+def test_a_series_may_begin_with_equal_times():
+    moves = ji.structural.discretize(-1.0, 4.0, times=[0, 0, 1], bias=3.0)
+    start = resolved(ji.LinearGaussianSSM(ji.Stationary(), moves, None))[0]
+    assert_allclose([start.mean.item(), start.cov.item()], [3, 2], rtol=1e-5)

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, sqrt_or_zero
-from jaxinf.gaussian.flat import _unless_cancelled
+from jaxinf.gaussian.flat import unless_cancelled
 from jaxinf.kalman.stepwise.spread import Noise, Spread, change, flat_through
 from jaxinf.linalg.matrix import apply, invert_unit_lower, outer, padded, product
 
@@ -38,7 +38,7 @@ class Absorbed(NamedTuple):
 
     decorrelate: Float[Array, "observed observed"]
     gain: Float[Array, "states observed"]
-    variances: Float[Array, " observed"]  # the diffuse ones, which are zero unless a coordinate is spent
+    weights: Float[Array, " observed"]  # on the flat source that each fixes; zero unless it is spent
 
 
 def joint_rows(
@@ -59,7 +59,7 @@ def joint_rows(
     if absorbed is None:
         return sensors, states
     sensors = product(absorbed.decorrelate, sensors)
-    return jnp.where(absorbed.variances[:, None] != 0, 0, sensors), states - product(absorbed.gain, sensors)
+    return jnp.where(absorbed.weights[:, None] != 0, 0, sensors), states - product(absorbed.gain, sensors)
 
 
 def absorb(spread: Spread, move: Move | None, look: Look | None) -> tuple[Absorbed | None, Array | None]:
@@ -77,23 +77,25 @@ def absorb(spread: Spread, move: Move | None, look: Look | None) -> tuple[Absorb
         [jnp.where(look.observed[:, None], flat_through(look.matrix, flat, False), 0), states]
     )
     empty = jnp.zeros((m, len(rows)), rows.dtype), jnp.zeros(m, rows.dtype)
-    rows, (columns, variances) = lax.fori_loop(0, m, _spend, (rows, empty))
+    rows, (columns, weights) = lax.fori_loop(0, m, _spend, (rows, empty))
     decorrelate = invert_unit_lower(columns.T[:m] + np.eye(m, dtype=rows.dtype))
-    return Absorbed(decorrelate, columns.T[m:], variances), rows[m:]
+    return Absorbed(decorrelate, columns.T[m:], weights), rows[m:]
 
 
 def _spend(j: Array, partial: tuple[Array, Any]) -> tuple[Array, Any]:
     """Regress the later rows on row j. A reflection turns that into one source, so the rank falls exactly."""
     rows, found = partial
-    row = at(rows, j)
-    variance = (row * row).sum()
+    # A source that has decayed or grown over a gap may have no square within range.
+    size = lax.stop_gradient(jnp.abs(at(rows, j)).max())
+    row = divide_or_zero(at(rows, j), size)
+    length = sqrt_or_zero((row * row).sum())
     later = np.arange(len(rows), dtype=np.int32) > jnp.int32(j)
-    column = jnp.where(later, apply(rows, row) * divide_or_zero(1, variance), 0)
+    column = jnp.where(later, divide_or_zero(divide_or_zero(apply(rows, row), size), length**2), 0)
 
     largest = np.arange(len(row), dtype=np.int32) == lax.argmax(jnp.abs(row), 0, np.int32)
-    axis = row + jnp.where(largest, jnp.sign(row) * sqrt_or_zero(variance), 0)
+    axis = row + jnp.where(largest, jnp.sign(row) * length, 0)
     scaled = axis * divide_or_zero(2, (axis * axis).sum())
     magnitudes = jnp.abs(rows) + outer(apply(jnp.abs(rows), jnp.abs(axis)), jnp.abs(scaled))
     rows -= outer(apply(rows, axis), scaled)
-    rows = lax.stop_gradient(_unless_cancelled(rows, magnitudes)) + change(rows)
-    return jnp.where(largest[None] & (variance != 0), 0, rows), put(found, j, (column, variance))
+    rows = lax.stop_gradient(unless_cancelled(rows, magnitudes)) + change(rows)
+    return jnp.where(largest[None] & (size != 0), 0, rows), put(found, j, (column, size * length))

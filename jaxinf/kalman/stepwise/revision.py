@@ -90,8 +90,8 @@ def _revision(regressed: Regressed, absorbed: Any, observed: Array) -> Revision:
     informative = precisions != 0
     log_normalizers = jnp.log(jnp.where(informative, precisions / math.tau, 1)) / 2
     if absorbed is not None:
-        spent = absorbed.variances != 0
+        spent = absorbed.weights != 0
         decorrelate, gain = product(decorrelate, absorbed.decorrelate), gain + absorbed.gain
-        log_normalizers -= jnp.log(jnp.where(spent, absorbed.variances, 1)) / 2
+        log_normalizers -= jnp.log(jnp.where(spent, absorbed.weights, 1))
         informative |= spent
     return Revision(Update(decorrelate, gain, precisions), log_normalizers, observed & ~informative)

@@ -6,32 +6,32 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxinf._core.arguments import as_mask, expect_series
 from jaxinf._core.kernel import tuned
-from jaxinf._core.status import Check, first_failure, refuse_invalid
+from jaxinf._core.maths import select
+from jaxinf._core.members import rarely
+from jaxinf._core.status import first_failure
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES, Recursion, Schedule, sweep
 from jaxinf.gaussian import LinearGaussian
-from jaxinf.kalman.inference import _arguments
+from jaxinf.kalman.faint import unless_sound
 from jaxinf.kalman.model import (
-    LinearGaussianSSM,
     Moment,
     Problem,
     data_checks,
-    factorized,
     in_force,
     is_varying,
     shaping_covariances,
     split_by_time,
 )
-from jaxinf.kalman.shapes import as_arrays
 from jaxinf.kalman.start import flat_coordinates
+from jaxinf.kalman.stepwise.beside import Beside
 from jaxinf.kalman.stepwise.joint import Look, Move
 from jaxinf.kalman.stepwise.means import Means, Surprise, corrected, first_means, moved, verdict
 from jaxinf.kalman.stepwise.revision import Revision, fits_one_kernel, revise
-from jaxinf.kalman.stepwise.spread import Noise, Spread, first_spread, with_noises
+from jaxinf.kalman.stepwise.spread import Noise, Spread, first_spread, with_factors, with_noises
 from jaxinf.kalman.stepwise.twin import sharpness
+from jaxinf.kalman.survey import Survey, may_be_faint, survey
 from jaxinf.linalg.factor import rounding_level, same_to_rounding
 from jaxinf.linalg.matrix import diagonal, identity_like
 
@@ -66,6 +66,7 @@ class Series(NamedTuple):
     moments: Moment
     start: tuple[Pending, Means]
     keys: Array | None  # equal at neighbouring steps only if their covariances take the same step
+    doubtful: Problem | None  # with factors and flat sources, if it may see those faintly
 
 
 class Followed(NamedTuple):
@@ -75,31 +76,7 @@ class Followed(NamedTuple):
     means: Means
     of_covariances: Any
     of_means: Any
-
-
-def converted(model: LinearGaussianSSM, observations: Any, inputs: Any, mask: Any) -> tuple[Any, ...]:
-    """A verb's arguments as arrays. This runs outside jit."""
-    model, data = as_arrays(model, observations=observations, inputs=inputs)
-    expect_series(data["observations"])
-    return model, data["observations"], data["inputs"], as_mask(mask, data["observations"])
-
-
-def posed(*arguments: Any) -> Problem:
-    """The problem of the `converted` arguments, with its start as it was given."""
-    return Problem(*_arguments(*arguments))
-
-
-def checks_of(problem: Problem) -> list[Check]:
-    """The checks on all values of a posed problem."""
-    return factorized(problem.model, problem.inputs)[1] + data_checks(problem.observations, problem.inputs)
-
-
-def call(function: Callable[..., Any], *given: Any, pose: Callable[..., Problem] = posed) -> Any:
-    """Call a jitted function of (model, observations, inputs, mask), and refuse invalid values."""
-    arguments = converted(*given)
-    result = function(*arguments)
-    refuse_invalid(result, result.status, lambda: checks_of(pose(*arguments)))
-    return result
+    faint_until: Array  # after a faint start, the step that determined it; otherwise −1
 
 
 def series_of(problem: Problem, lag: int = 0) -> tuple[Series, Array]:
@@ -110,13 +87,16 @@ def series_of(problem: Problem, lag: int = 0) -> tuple[Series, Array]:
     stay = Move(identity_like(spread.slack), Noise.none(len(mean), mean.dtype))
     keys = None if any(map(is_varying, shaping_covariances(model))) else jnp.isnan(problem.observations)
     start = Pending(spread, stay), first_means(mean, lag)
-    series = Series(*split_by_time(problem._replace(model=model)), start, keys)
+    factored = problem._replace(model=with_factors(model), flat=spread.flat)
+    doubtful = factored if may_be_faint(factored) else None
+    series = Series(*split_by_time(problem._replace(model=model)), start, keys, doubtful)
     return series, first_failure(checks + data_checks(problem.observations, problem.inputs))
 
 
 def follow(reading: Reading, differentiable: bool, series: Series, status: Array) -> tuple[Followed, Array]:
     """Filter a series. Returns the status too, given that of the arguments."""
     plain = functools.partial(_swept, reading, differentiable, Schedule())
+    doubtful, series, is_sound = series.doubtful, series._replace(doubtful=None), jnp.bool(True)
     if differentiable:
         followed = plain(series)
     else:
@@ -126,14 +106,46 @@ def follow(reading: Reading, differentiable: bool, series: Series, status: Array
         light = rows * max(m, len(spread.slack)) * spread.slack.dtype.itemsize <= LARGEST_BLOCK_BYTES
         schedule = Schedule(blocks=True, dear_kernel=light and fits_one_kernel(spread, m), cheap_kernel=light)
         followed = tuned(plain, functools.partial(_swept, reading, False, schedule))(series)
-    return followed, verdict(status, followed.pending.spread, followed.means)
+        if doubtful is not None:
+            found = survey(doubtful, ~jnp.isnan(doubtful.observations), False)
+            again = functools.partial(_again, reading, series, doubtful, found, followed)
+            followed, is_sound = rarely(found.faint, again, (followed, is_sound))
+    return followed, unless_sound(verdict(status, followed.pending.spread, followed.means), is_sound)
+
+
+def _again(
+    reading: Reading, series: Series, problem: Problem, found: Survey, usual: Followed
+) -> tuple[Followed, Array]:
+    """Follow a series whose start is seen faintly, and say whether its fit is sound.
+
+    Each step is read from a belief that is made afresh, so none inherits the rounding of a wild one.
+    """
+
+    def step(carried: tuple[Beside, Pending, Means], moment: Moment) -> tuple[Any, Any]:
+        (beside, pending, means), (transition, emission) = carried, in_force(series.constant, moment)
+        _, revision, of_covariances = _prepare(reading, False, series.constant, pending, moment, None)
+        of_means = _advance(reading, series.constant, revision, means, moment)[1]
+        read = beside.fit.is_complete(), (of_covariances, of_means)
+        beside = beside.after(pending.move, emission, moment.observation, moment.inputs)
+        spread, means = beside.integrated(usual.means)
+        value, means = (moved(each, transition, moment.next_inputs) for each in (beside.value, means))
+        pending = Pending(spread, Move(transition.matrix, transition.cov))
+        return (beside._replace(value=value), pending, means), read
+
+    first = Beside.first(problem._replace(flat=found.seen), found.unseen, series.start[0].spread.lag())
+    (beside, pending, means), (complete, read) = lax.scan(step, (first, *series.start), series.moments)
+    later = jnp.arange(len(series.moments.observation), dtype=jnp.int32) > found.determined_at
+    of_covariances, of_means = jax.vmap(select)(
+        later & complete, read, (usual.of_covariances, usual.of_means)
+    )
+    return Followed(pending, means, of_covariances, of_means, found.determined_at), beside.fit.is_sound()
 
 
 def _swept(reading: Reading, differentiable: bool, schedule: Schedule, series: Series) -> Followed:
     parts = functools.partial(_prepare, reading, differentiable), functools.partial(_advance, reading)
-    constant, moments, start, keys = series
+    constant, moments, start, keys, _ = series
     swept = sweep(Recursion(*parts, _unchanged), schedule, constant, start, moments, keys)
-    return Followed(swept.state, swept.carry, swept.kept.by_step(), swept.outputs)
+    return Followed(swept.state, swept.carry, swept.kept.by_step(), swept.outputs, jnp.int32(-1))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

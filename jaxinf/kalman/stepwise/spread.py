@@ -13,9 +13,9 @@ from jaxtyping import Float
 from jaxinf._core.maths import einsum
 from jaxinf._core.status import Check
 from jaxinf.gaussian import TimeVarying
-from jaxinf.gaussian.flat import mapped, moved
+from jaxinf.gaussian.flat import mapped, moved, with_infinities
 from jaxinf.kalman.model import LinearGaussianSSM, factorized, is_varying
-from jaxinf.kalman.start import resolved
+from jaxinf.kalman.start import flat_loadings, resolved
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import SMALL, product, symmetric_part
 
@@ -91,10 +91,18 @@ def with_noises(model: LinearGaussianSSM, inputs: Array | None) -> tuple[LinearG
     return LinearGaussianSSM(*map(paired, parts, vars(factored).values())), checks
 
 
+def with_factors(model: LinearGaussianSSM) -> LinearGaussianSSM:
+    """A model from `with_noises`, with only the factor of each."""
+
+    def is_noise(part: Any) -> bool:
+        return isinstance(part, Noise)
+
+    return jax.tree.map(lambda part: part.factor if is_noise(part) else part, model, is_leaf=is_noise)
+
+
 def first_spread(cov: Noise, flat: np.ndarray, lag: int) -> Spread:
     """The spread of the first state, which also stands in for the `lag` states before it."""
-    columns = jnp.asarray(np.eye(len(flat), dtype=cov.matrix.dtype)[:, flat]) if flat.any() else None
-    spread = Spread(cov.factor, change(symmetric_part(cov.matrix)), columns)
+    spread = Spread(cov.factor, change(symmetric_part(cov.matrix)), flat_loadings(flat, cov.matrix.dtype))
     return spread._replace(lagged=repeated(spread.as_lagged(), lag))
 
 
@@ -135,7 +143,4 @@ def stacked_covs(loadings: Float[Array, "lag state sources"], variances: Array) 
 
 
 def _with_infinities(cov: Array, flat: Array | None) -> Array:
-    if flat is None:
-        return cov
-    diffuse = (flat != 0).any(1)
-    return jnp.where(diffuse[:, None] | diffuse[None], np.diag(np.full(len(cov), np.inf, cov.dtype)), cov)
+    return cov if flat is None else with_infinities(cov, (flat != 0).any(1))

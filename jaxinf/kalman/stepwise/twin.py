@@ -34,7 +34,19 @@ class Regressed(NamedTuple):
 
 def with_twin(compute: Callable[..., tuple[Any, Array]]) -> Callable[..., tuple[Any, Array]]:
     """`compute(differentiable, *args)`, which is told whether to pay for derivatives. It returns a status."""
-    return with_derivatives(partial(compute, False), lambda _, *args: compute(True, *args)[0])
+    return with_derivatives(
+        partial(compute, False), lambda values, *args: with_changes_of(compute(True, *args)[0], values)
+    )
+
+
+def with_changes_of(twin: Any, values: Any) -> Any:
+    """The values, which after a faint start have more digits than the twin's, with its derivatives."""
+
+    def joined(twin: Array, value: Array) -> Array:
+        is_float = jnp.issubdtype(value.dtype, jnp.floating)
+        return value + change(jnp.where(jnp.isfinite(twin), twin, 0)) if is_float else value
+
+    return jax.tree.map(joined, twin, values)
 
 
 def sharpness(f: Array, q: Array, h: Array, r: Array) -> Array:

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.arguments import as_float
+from jaxinf._core.arguments import as_float, reshaped
 from jaxinf._core.records import record
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import Gaussian, LinearGaussian
-from jaxinf.kalman.shapes import _reshaped
 from jaxinf.linalg.factor import factorize
 from jaxinf.linalg.lyapunov import is_stable
 from jaxinf.linalg.matrix import padded
@@ -57,7 +56,7 @@ def as_model(model: VAR, inputs: int | None, dtype: np.dtype) -> VAR:
     )
 
     def shaped(value: Any, name: str, *shape: int, because: str = because) -> Any:
-        return None if value is None else _reshaped(as_float(value, name, dtype), name, shape, because)
+        return None if value is None else reshaped(as_float(value, name, dtype), name, shape, because)
 
     if (inputs is None) != (model.input_matrix is None):
         raise ValueError(
