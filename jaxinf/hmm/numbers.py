@@ -107,7 +107,9 @@ class Wide(Numbers):
 
     @classmethod
     def exp(cls, log: Array) -> Self:
-        exponent = jnp.floor(log * (1 / math.log(2)))
+        # XLA may compute `log` once for each part, with other rounding. The best state has about zero, so
+        # the exponent must not change there.
+        exponent = jnp.floor(log * (1 / math.log(2)) + 0.5)
         remainder = log - exponent * math.log(2)
         # The remainder is NaN for -inf, and noise for a logarithm too large to have a fractional part.
         return cls(jnp.exp(jnp.where(abs(remainder) < 2, remainder, 0)), exponent)

@@ -107,3 +107,17 @@ def test_fedfunds_with_a_shared_variance_and_a_stationary_start(x64, shared_data
     assert_allclose(fit.model.emission.means, [3.70877, 9.556793], 1e-5)
     assert_allclose(np.sqrt(fit.model.emission.variances), 2.107562, 1e-5)
     assert_allclose(np.asarray(fit.model.transition)[:, 0], [0.9820939, 0.0503587], 0, 1e-6)
+
+
+def test_a_left_to_right_fit_in_float32_reports_its_own_likelihood():
+    rng = np.random.default_rng(0)
+    runs = [[1e3 + mean + rng.normal(size=rng.integers(3, 30)) for mean in (0, 5, 10)] for _ in range(20)]
+    data = ji.Sequences([np.concatenate(parts) for parts in runs])
+    emission = ji.emissions.Normal([0.0, 1, 2], [1.0, 1, 1])
+    start = ji.HMM([1, 0, 0], ji.Banded.left_to_right(3, [0.5, 0.5]), emission)
+    fit = ji.fit(start, data, restarts=2, key=jax.random.key(0))
+    assert fit.success
+    assert_allclose(fit.log_likelihood, ji.log_likelihood(fit.model, data), rtol=1e-6)
+    assert_allclose(
+        fit.model.emission.means, [np.concatenate(own).mean() for own in zip(*runs, strict=True)], atol=0.02
+    )
