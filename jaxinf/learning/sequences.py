@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.arguments import as_array, as_mask, expect_shape, float_dtype
+from jaxinf._core.arguments import as_array, as_mask, expect_shape, float_dtype, float_size
 from jaxinf._core.records import record, static
 from jaxinf.learning.moments import added_up
 
@@ -51,10 +51,7 @@ class Sequences:
 
     def __init__(self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None) -> None:
         series, inputs, masks = _listed(observations, inputs, masks)
-        has_precision = any(
-            isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(leaf.dtype, jnp.floating)
-            for leaf in jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)
-        )
+        has_precision = any(map(float_size, jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)))
         series = [as_array(values, f"sequence {i}") for i, values in enumerate(series)]
         inputs = inputs and [as_array(values, f"inputs[{i}]") for i, values in enumerate(inputs)]
         _expect_alike(series, inputs)
@@ -83,6 +80,11 @@ class Sequences:
     def longest(self) -> int:
         """The number of steps of the longest sequence."""
         return max(group.observations.shape[1] for group in self.groups)
+
+    def __array__(self, *arguments: Any, **options: Any) -> np.ndarray:
+        raise TypeError(
+            "only fit, initialize and log_likelihood take Sequences: pass one series, or use vmap"
+        )
 
     def dtype_with(self, model: Any) -> np.dtype:
         """The dtype in which a model is fitted to these sequences."""

@@ -1,5 +1,6 @@
 """EM on published data, and on the small inputs that other libraries get wrong."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal

@@ -293,6 +293,8 @@ def test_invalid_values_are_named(data):
     invalid = dataclasses.replace(TRUTH, initial=ji.Gaussian(np.zeros(2), -np.eye(2)))
     with pytest.raises(ValueError, match=r"initial\.cov is not a covariance"):
         ji.fit(invalid, data, method=ji.EM(max_iterations=1))
+    with pytest.raises(ValueError, match="only fit, initialize and log_likelihood take Sequences"):
+        ji.filter(TRUTH, data)
     with pytest.raises(ValueError, match=r"wrap several sequences in jaxinf\.Sequences"):
         ji.fit(TRUTH, SERIES)
     with pytest.raises(ValueError, match=r"sequence 1 has shape \(3, 1\), but sequence 0 has shape \(2, 2\)"):
