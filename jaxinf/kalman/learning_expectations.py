@@ -116,15 +116,16 @@ def _smoothed(model: Any, group: Group, widened: Widened, smooths: bool, with_no
 
 
 def _summed(covs: Array, used: Array) -> Array:
-    # A coordinate that a diffuse start leaves undetermined has an infinite variance, and tells nothing.
-    return jnp.where(used[..., None, None] & (covs < jnp.inf), covs, 0).sum((0, 1))
+    return einsum("st,stij->ij", used.astype(covs.dtype), covs)
 
 
 def _spread(
     name: str, posterior: Any, used: Array, matrix: Any, size: int, with_noise: bool
 ) -> tuple[Array, Any]:
     """What the states' covariances add to the scatter of (z, e), and the squares that cancel in it."""
-    own = _summed(posterior.cov[:, : used.shape[1]], used)
+    covs = posterior.cov[:, : used.shape[1]]
+    # A coordinate that a diffuse start leaves undetermined has an infinite variance, and tells nothing.
+    own = _summed(covs if with_noise else jnp.where(covs < jnp.inf, covs, 0), used)
     n, spread = len(own), jnp.zeros((size, size), own.dtype)
     if not with_noise:
         return (spread if matrix is None else spread.at[:n, :n].set(own)), None
@@ -134,7 +135,7 @@ def _spread(
     later, across = jnp.zeros((m, m), own.dtype), jnp.zeros_like(matrix)
     if name == "transition":
         later, across = (
-            _summed(posterior.cov[:, 1:], used[:, :-1]),
+            _summed(covs, jnp.roll(used, 1, 1)),
             _summed(posterior.lag_one_cov, used[:, :-1]),
         )
     cross = across - matmul(matrix, own)
