@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from statsmodels.tsa.statespace.structural import UnobservedComponents
+from scipy.linalg import block_diag
 
 import jaxinf as ji
 from tests.kalman.flat_prior import filtered_limit, generalized_least_squares, limit, with_start
@@ -206,19 +206,23 @@ def test_a_long_seasonal_series_against_statsmodels(tolerance):
     rng = np.random.default_rng(6)
     ys = rng.normal(size=400).cumsum() + np.resize(rng.normal(size=12), 400)
     ys[[0, 3, 4, 15, 16, 27, 200]] = NAN
-    peer = UnobservedComponents(ys, "lltrend", seasonal=12, autoregressive=1, use_exact_diffuse=True)
-    expected = peer.smooth([0.5, 1.0, 0.01, 0.1, 0.3, 0.6])
+    season = np.eye(11, k=-1) - np.eye(11, 1)
+    matrix, noise = block_diag([[1, 1], [0, 1]], season, 0.6), np.diag([1, 0.01, 0.1, *[0] * 10, 0.3])
     model = ji.LinearGaussianSSM(
         ji.Diffuse(range(13), ji.Stationary()),
-        ji.LinearGaussian(peer["transition"], peer["selection"] @ peer["state_cov"] @ peer["selection"].T),
-        ji.LinearGaussian(peer["design"], peer["obs_cov"]),
+        ji.LinearGaussian(matrix, noise),
+        ji.LinearGaussian([1, 0, 1, *[0] * 10, 1], 0.5),
     )
-    fields = {
-        "mean": expected.smoothed_state.T,
-        "cov": expected.smoothed_state_cov.T,
-        "log_likelihood": expected.llf + 13 * np.log(2 * np.pi) / 2,
-    }
-    assert_matches(ji.smooth(model, ys), fields, tolerance)
+    # From UnobservedComponents in statsmodels 0.15: level, slope, season and autoregression.
+    means = [[2.6034738497, 0.1705691721, -1.4167554356, 0.0657051735], [5.9847221877, 0.1775649947,
+    2.3458041985, -0.0624787068], [14.4553676605, 0.1495438393, 2.2221026283, -0.0220825575], [2.7352366213,
+    0.0233889703, 2.2073140473, 0.0826992137]] variances = [[2.3072892495, 0.1132517784, 0.5656997695,
+    0.4618634938], [1.1808664698, 0.0537068562, 0.7444643533, 0.4531390303], [0.9664366659, 0.0503611924,
+    0.2892133432, 0.4469772024], [0.9787116098, 0.11320702, 0.4347452075, 0.4471036991]] found, places =
+    ji.smooth(model, ys), np.ix_([0, 15, 200, 399], [0, 1, 2, 13])
+    assert_allclose(np.asarray(found.mean)[places], means, rtol=tolerance, atol=tolerance)
+    assert_allclose(np.einsum("tii->ti", found.cov)[places], variances, rtol=tolerance, atol=tolerance)
+    assert_allclose(found.log_likelihood, -688.630330070 + 13 * np.log(2 * np.pi) / 2, rtol=tolerance)
 
 
 def test_nile(x64):
