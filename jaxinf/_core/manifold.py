@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+INVERSION_STEPS = 10
+
 
 class Manifold(abc.ABC):
     """A point, or a stack of points, that a solver moves by `retract`. A subclass must be a `record`.
@@ -38,6 +40,27 @@ class Manifold(abc.ABC):
     def shape(self) -> tuple[int, ...]:
         """The shape of the stack: by default, that of the first array without its last axis."""
         return jnp.shape(jax.tree.leaves(self)[0])[:-1]
+
+    def step_to(self, other: Self) -> Array:
+        """The step by which `retract` takes one point to a nearby one. Marginalisation needs it.
+
+        By default it is found by Gauss-Newton on the stored numbers. A closed form is faster.
+        """
+        start, end = (
+            self.retract(jnp.zeros_like(self.magnitude())),
+            other.retract(jnp.zeros_like(self.magnitude())),
+        )
+
+        def gap(step: Array) -> Array:
+            pairs = zip(jax.tree.leaves(start.retract(step)), jax.tree.leaves(end), strict=True)
+            return jnp.concatenate([jnp.ravel(a - b) for a, b in pairs])
+
+        def improve(step: Array, _: None) -> tuple[Array, None]:
+            with jax.default_matmul_precision("highest"):
+                basis, triangle = jnp.linalg.qr(jax.jacfwd(gap)(step))
+                return step - jax.scipy.linalg.solve_triangular(triangle, gap(step) @ basis), None
+
+        return jax.lax.scan(improve, jnp.zeros_like(self.magnitude()), length=INVERSION_STEPS)[0]
 
     def magnitude(self) -> Array:
         """For each entry of a step, the size that it is compared with: by default 1, as for angles."""

@@ -1,6 +1,5 @@
 """The covariance of a graph's variables, without a dense inverse."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from jaxinf.graph import soft_modes
 from jaxinf.graph.elimination import Elimination, Factored
 from jaxinf.graph.formulation import Residuals, run
 from jaxinf.graph.indices import Indices
-from jaxinf.graph.jacobian import Jacobian, by_kind, column_norms, linearize
+from jaxinf.graph.jacobian import Jacobian, by_kind, column_norms, weighted_rows
 from jaxinf.graph.model import Graph
 from jaxinf.graph.solvers import SparseCholesky, solver_for
 from jaxinf.graph.system import GraphSolver
@@ -25,7 +24,6 @@ from jaxinf.graph.topology import Topology, topology_of
 from jaxinf.linalg.conjugate_gradients import Operator
 from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem, Vector
-from jaxinf.nonlinear.terms import Term
 
 # A variance that owes more than the first to the vague prior is unknown, and from the second infinite.
 PRIOR_SHARE, FREE_SHARE = 0.05, 0.5
@@ -91,7 +89,7 @@ def _covariance(
     problem: Problem, point: Array, checks: list[Check], values: Any, options: Any
 ) -> tuple[Any, Array]:
     elimination, chosen = options
-    jacobian = Jacobian.of(problem, _weighted_blocks(problem, point))
+    jacobian = Jacobian.of(problem, weighted_rows(problem, point)[1])
     norms = lax.stop_gradient(column_norms(problem, jacobian))
     jacobian = jacobian.scaled(divide_or_zero(1, norms))
     assert isinstance(problem.function, Residuals)
@@ -134,15 +132,6 @@ def _covariance(
     result = jax.tree.map(_without_prior, both, squares(modes.free), parts(norms == 0), parts(units))
     status = first_failure(checks)
     return nan_unless((status == int(Status.SUCCESS)) & modes.is_reliable, result), status
-
-
-def _weighted_blocks(problem: Problem, point: Array) -> list[list[Array]]:
-    residuals, blocks = linearize(problem, point, Term.whitened)
-    roots = [
-        sqrt_or_zero(dataclasses.replace(term, whitener=None).robust_weight(residual))
-        for term, residual in zip(problem.terms, residuals, strict=True)
-    ]
-    return [[root[..., None] * block for block in own] for root, own in zip(roots, blocks, strict=True)]
 
 
 def _least_jitter(

@@ -16,8 +16,8 @@ from jax import Array
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.records import record, static
 from jaxinf.graph import schur
-from jaxinf.graph.formulation import take
 from jaxinf.graph.jacobian import Jacobian, by_kind
+from jaxinf.graph.stacks import take
 from jaxinf.graph.topology import CACHED_STRUCTURES, Kind, Topology, to_device
 from jaxinf.linalg import sparse
 from jaxinf.linalg.blocks import contract, inverse_root, times
@@ -43,6 +43,11 @@ class Elimination:
     sightings: schur.Sightings | None
     landmarks: str | None = static()
     kinds: tuple[Kind, ...] = static()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `solve` inverts the whole matrix."""
+        return self.plan is not None
 
     def factorize(self, jacobian: Jacobian, extra: Vector) -> Factored:
         """Factor JᵀJ + diag(extra)."""

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxinf._core.maths import nan_unless
 from jaxinf._core.status import Check, Status, first_failure
-from jaxinf.graph.formulation import run
+from jaxinf.graph.formulation import run, total_cost
 from jaxinf.graph.model import Graph
 from jaxinf.graph.topology import topology_of
 from jaxinf.nonlinear.problem import Problem
@@ -31,11 +30,7 @@ def _errors(problem: Problem, point: Array, checks: list[Check], *_: Any) -> tup
 
 
 def _cost(problem: Problem, point: Array, checks: list[Check], *_: Any) -> tuple[Array, Array]:
-    pieces = list(zip(problem.terms, problem.function(point), strict=True))
-    parts = [
-        jnp.sum(term.rooted(raw) ** 2) + (term.slack(raw) if term.has_slack else 0) for term, raw in pieces
-    ]
-    return _if_valid(jnp.stack(parts).sum() / 2, checks)
+    return _if_valid(total_cost(problem.terms, problem.function(point)), checks)
 
 
 def _if_valid(result: Any, checks: list[Check]) -> tuple[Any, Array]:

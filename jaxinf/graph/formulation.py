@@ -15,6 +15,8 @@ from jaxinf._core.status import Check
 from jaxinf._core.traced import Traced
 from jaxinf.gaussian.weights import Covariance, Information, Whitener
 from jaxinf.graph.model import Graph
+from jaxinf.graph.priors import Priors
+from jaxinf.graph.stacks import Stack, stood_in, take, where_rows
 from jaxinf.graph.topology import Kind, Topology
 from jaxinf.losses import Graduated, Loss
 from jaxinf.nonlinear import front
@@ -25,30 +27,17 @@ from jaxinf.nonlinear.terms import Term, term
 
 
 @record
-class Stack:
-    """N factors, ready to be evaluated."""
-
-    function: Traced  # (*variables, datum) → (k,), for one factor
-    indices: list[Array]
-    sources: list[Array]  # the indices to evaluate at: a masked factor borrows those of another
-    data: Any
-    kinds: tuple[str, ...] = static()
-    has_repeats: bool = static()  # whether some factor has one variable in two places
-
-    def variables(self, values: dict[str, Any]) -> list[Any]:
-        """The arguments of each factor."""
-        return [take(values[kind], indices) for kind, indices in zip(self.kinds, self.sources, strict=True)]
-
-
-@record
 class Residuals:
-    """The raw residuals of every stack, as a function of the point."""
+    """The raw residuals of every stack of factors and then of priors, as a function of the point."""
 
     stacks: list[Stack]
     given: dict[str, Any]  # the values of the kinds that have fixed variables
     is_fixed: dict[str, Array]
     kinds: tuple[Kind, ...] = static()
     layout: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]] = static()
+    priors: tuple[Priors, ...] = ()
+    # With first-estimate Jacobians, for some kinds: which variables have one, and a stack of them.
+    first: dict[str, tuple[Array, Any]] | None = None
 
     def values(self, point: Array) -> dict[str, Any]:
         """The variables at a point."""
@@ -56,17 +45,26 @@ class Residuals:
 
     def with_fixed(self, values: dict[str, Any]) -> dict[str, Any]:
         """The values, with the fixed variables as they were given."""
+        return values | {
+            kind: where_rows(self.is_fixed[kind], own, values[kind]) for kind, own in self.given.items()
+        }
 
-        def held(kind: str) -> Any:
-            return jax.tree.map(
-                lambda a, b: _where_rows(self.is_fixed[kind], a, b), self.given[kind], values[kind]
-            )
-
-        return values | {kind: held(kind) for kind in self.given}
+    def at_first_estimates(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Where the Jacobians are taken."""
+        return values | {kind: where_rows(*own, values[kind]) for kind, own in (self.first or {}).items()}
 
     def __call__(self, point: Array) -> list[Array]:
         values = self.values(point)
-        return [jax.vmap(stack.function)(*stack.variables(values), stack.data) for stack in self.stacks]
+        return [stack(values) for stack in self.stacks] + [priors(values) for priors in self.priors]
+
+
+def total_cost(terms: list[Term], residuals: list[Array]) -> Array:
+    """The cost of raw residuals."""
+    parts = [
+        jnp.sum(term.rooted(raw) ** 2) + (term.slack(raw) if term.has_slack else 0)
+        for term, raw in zip(terms, residuals, strict=True)
+    ]
+    return jnp.stack(parts).sum() / 2
 
 
 class Description(NamedTuple):
@@ -106,7 +104,7 @@ def run(
             repeats,
             factor.weights,
             factor.loss,
-            _as_mask(factor.mask, name, factor.size),
+            as_factor_mask(factor.mask, name, factor.size),
         )
         for name, factor, own, repeats in zip(topology.names, factors, indices, topology.repeats, strict=True)
     ]
@@ -126,7 +124,8 @@ def _checks(task: Callable[..., Any], values: Any, args: tuple[Any, ...], given:
     return formulate(values, args, given)[1]
 
 
-def _as_mask(mask: Any, name: Any, size: int) -> Any:
+def as_factor_mask(mask: Any, name: Any, size: int) -> Any:
+    """The mask of a stack of factors as an array, or None."""
     if mask is None:
         return None
     label = f"the mask of factors[{name!r}]"
@@ -141,23 +140,38 @@ def formulate(values: dict[str, Any], args: tuple[Any, ...], given: Given) -> tu
     """The problem, and the conditions on the weights and losses."""
     values, stacks, terms, rows = jax.tree.map(jnp.asarray, values), [], [], 0
     checks: list[Check] = []
-    leaves, structure = jax.tree.flatten(values)
-    dtype = leaves[0].dtype
+    dtype = jax.tree.leaves(values)[0].dtype
     for factor, (residual, data, shared) in zip(given.factors, args, strict=True):
-        stack, shape = _stack(factor, residual, data, shared, values, dtype)
-        own, conditions = _term(factor, shape, dtype)
+        stack, shape = stack_of(factor, residual, data, shared, values, dtype)
+        own, conditions = term_of(factor, shape, dtype)
         stacks.append(stack)
         terms.append(own)
         checks, rows = checks + conditions, rows + shape[0] * shape[1]
-    layout = structure, tuple(jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in leaves)
-    fixed_values = {kind: values[kind] for kind in given.is_fixed}
+    kinds = tuple(Kind(*kind) for kind in given.kinds)
+    return problem_of(values, kinds, stacks, terms, rows, given.is_fixed), checks
+
+
+def problem_of(
+    values: dict[str, Any],
+    kinds: tuple[Kind, ...],
+    stacks: list[Stack],
+    terms: list[Term],
+    rows: int,
+    is_fixed: dict[str, Array],
+    priors: tuple[Priors, ...] = (),
+    first: dict[str, tuple[Array, Any]] | None = None,
+) -> Problem:
+    """The problem of these factors, which have `rows` residuals, and priors."""
+    leaves, structure = jax.tree.flatten(values)
+    layout = structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     function = Residuals(
-        stacks, fixed_values, given.is_fixed, tuple(Kind(*kind) for kind in given.kinds), layout
+        stacks, {kind: values[kind] for kind in is_fixed}, is_fixed, kinds, layout, priors, first
     )
-    return assemble(function, terms, rows, values), checks
+    plain = [Term(None, None, (), False, True)] * len(priors)
+    return assemble(function, terms + plain, rows + sum(own.offset.size for own in priors), values)
 
 
-def _stack(
+def stack_of(
     factor: Description,
     residual: Callable[..., Any],
     data: Any,
@@ -165,6 +179,7 @@ def _stack(
     values: dict[str, Any],
     dtype: np.dtype,
 ) -> tuple[Stack, tuple[int, int]]:
+    """The factors, ready to be evaluated, and the shape of their residuals."""
     label, size = f"factors[{factor.name!r}]", len(factor.indices[0])
     if not callable(residual) or not isinstance(args, tuple):
         raise ValueError(f"{label} needs a function as its residual and a tuple as its args")
@@ -176,9 +191,7 @@ def _stack(
                 f"the data of {label} has shape {leaf.shape}, but there are {size} factors: expected that "
                 "many along the first axis, and whatever they share in args"
             )
-        return _stood_in(
-            leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, factor.mask
-        )
+        return stood_in(leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, factor.mask)
 
     def flat(*arguments: Any) -> Array:
         *variables, datum = arguments
@@ -187,23 +200,23 @@ def _stack(
 
     data = jax.tree.map(stacked, data)
     function, shape = Traced.of(flat, *(take(values[kind], 0) for kind in factor.kinds), take(data, 0))
-    sources = [_stood_in(indices, factor.mask) for indices in factor.indices]
-    return Stack(function, factor.indices, sources, data, factor.kinds, factor.has_repeats), (
-        size,
-        shape.size,
-    )
+    sources = [stood_in(indices, factor.mask) for indices in factor.indices]
+    is_live = None if factor.mask is None else jnp.any(factor.mask)
+    stack = Stack(function, factor.indices, sources, data, is_live, factor.kinds, factor.has_repeats)
+    return stack, (size, shape.size)
 
 
-def _term(factor: Description, shape: tuple[int, int], dtype: np.dtype) -> tuple[Term, list[Check]]:
+def term_of(factor: Description, shape: tuple[int, int], dtype: np.dtype) -> tuple[Term, list[Check]]:
+    """The weights, loss and mask of the factors, and the conditions on them."""
     label, rank = (
         f"factors[{factor.name!r}]",
         3 if isinstance(factor.weights, Covariance | Information) else 2,
     )
 
-    def stood_in(leaf: Any) -> Any:
-        return _stood_in(leaf, factor.mask) if np.ndim(leaf) == rank and len(leaf) == shape[0] else leaf
+    def with_stand_ins(leaf: Any) -> Any:
+        return stood_in(leaf, factor.mask) if np.ndim(leaf) == rank and len(leaf) == shape[0] else leaf
 
-    weights = f"the weights of {label}", jax.tree.map(stood_in, factor.weights)
+    weights = f"the weights of {label}", jax.tree.map(with_stand_ins, factor.weights)
     own, checks = term(
         jax.ShapeDtypeStruct(shape, dtype),
         weights,
@@ -214,7 +227,7 @@ def _term(factor: Description, shape: tuple[int, int], dtype: np.dtype) -> tuple
     if factor.mask is None:
         return own, checks
     whitener = own.whitener or Whitener(jnp.ones((1, 1), dtype), None, False)
-    masked = jax.tree.map(lambda leaf: _where_rows(factor.mask, leaf, 0), whitener)
+    masked = where_rows(factor.mask, whitener, 0)
     # If every factor is off, the one that stands in for the others may hold anything too.
     checks = [check._replace(holds=check.holds | ~jnp.any(factor.mask)) for check in checks]
     return dataclasses.replace(own, whitener=masked), checks
@@ -224,17 +237,3 @@ def _by_block(loss: Any) -> Any:
     if isinstance(loss, Graduated):
         return Graduated(_by_block(loss.loss))
     return dataclasses.replace(loss, block=True) if isinstance(loss, Loss) else loss
-
-
-def take(tree: Any, indices: Any) -> Any:
-    """The members of a stack at indices that are known to be in range."""
-    return jax.tree.map(lambda leaf: leaf.at[indices].get(mode="promise_in_bounds"), tree)
-
-
-def _stood_in(rows: Any, mask: Array | None) -> Array:
-    """The rows, with one that counts in place of each masked one. In reverse mode, 0 times NaN is NaN."""
-    return rows if mask is None else _where_rows(mask, rows, jnp.asarray(rows)[jnp.argmax(mask)][None])
-
-
-def _where_rows(condition: Array, if_true: Array, if_false: Any) -> Array:
-    return jnp.where(condition.reshape((-1,) + (1,) * (if_true.ndim - 1)), if_true, if_false)

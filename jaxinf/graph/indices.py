@@ -5,7 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+TRACED = (
+    "is traced, but a graph is analysed on the host: build its indices with NumPy, outside of jit, and "
+    "switch factors off with mask=; or use a Window"
+)
 
 
 class Indices(Mapping[Any, np.ndarray]):
@@ -36,17 +42,21 @@ class Indices(Mapping[Any, np.ndarray]):
         return repr(self._arrays)
 
 
-def _as_integers(value: Any, name: str) -> np.ndarray:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        raise ValueError(
-            f"{name} is traced, but a graph is analysed on the host: build its indices with NumPy, outside "
-            "of jit, and switch factors off with mask="
-        )
-    array = np.atleast_1d(np.asarray(value))
+def integer_vector(value: Any, name: str) -> Any:
+    """One index or several, which may be traced, as a vector."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array: Any = jnp.atleast_1d(jnp.asarray(value)) if is_traced else np.atleast_1d(np.asarray(value))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(
             f"{name} has shape {array.shape} and dtype {array.dtype}: expected a vector of integers"
         )
+    return array
+
+
+def _as_integers(value: Any, name: str) -> np.ndarray:
+    array = integer_vector(value, name)
+    if isinstance(array, jax.core.Tracer):
+        raise ValueError(f"{name} {TRACED}")
     array = np.array(array, np.uint64 if array.dtype == np.uint64 else np.int64)
     array.flags.writeable = False
     return array

@@ -1,5 +1,6 @@
 """The Jacobian of a graph, as one small block for each variable of each factor."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core.maths import einsum, sqrt_or_zero
 from jaxinf._core.records import record, static
-from jaxinf.graph.formulation import Residuals, Stack, take
+from jaxinf.graph.formulation import Residuals
+from jaxinf.graph.stacks import Stack, take
 from jaxinf.graph.topology import Kind
 from jaxinf.lie.jacobians import tangent_jacobians
 from jaxinf.linalg.blocks import contract, times
@@ -18,26 +21,58 @@ from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.terms import Term
 
-Blocks = list[list[Array]]  # for each stack and each of its variables, shape (N, k, tangent size)
+# For each stack and each of its variables, shape (N, k, tangent size). A stack of priors has one block.
+Blocks = list[list[Array]]
+Change = Callable[[Term, Array], Array]
 
 
-def linearize(
-    problem: Problem, point: Array, change: Callable[[Term, Array], Array]
-) -> tuple[list[Array], Blocks]:
-    """`change(term, raw residuals)` for each stack, and its Jacobian."""
+def linearize(problem: Problem, point: Array, change: Change) -> tuple[list[Array], Blocks]:
+    """`change(term, raw residuals)` for each stack, and its Jacobian, at first estimates if there are any."""
     function = problem.function
     assert isinstance(function, Residuals)
-    values = function.values(point)
-    pairs = [
-        _linearize_stack(stack, term, values, change)
-        for stack, term in zip(function.stacks, problem.present_terms(), strict=True)
-    ]
+    values, pairs = function.values(point), []
+    first = function.at_first_estimates(values)
+    for stack, term in zip(function.stacks, problem.present_terms(), strict=False):
+        if set(stack.kinds).isdisjoint(function.first or ()):
+            pairs.append(_linearize_stack(stack, term, values, change))
+        else:
+            pairs.append(_linearize_elsewhere(stack, term, values, first, change))
+    for priors in function.priors:
+        pairs.append((priors(values), [priors.jacobian(values) if function.first is None else priors.root]))
     return [residuals for residuals, _ in pairs], [blocks for _, blocks in pairs]
 
 
-def _linearize_stack(
-    stack: Stack, term: Term, values: dict[str, Any], change: Callable[[Term, Array], Array]
+def weighted_rows(problem: Problem, point: Array) -> tuple[list[Array], Blocks]:
+    """The residuals and the Jacobian, each times the root of the weight that its loss gives it."""
+    residuals, blocks = linearize(problem, point, Term.whitened)
+    for stack, term in enumerate(problem.terms):
+        if term.loss is not None:
+            root = sqrt_or_zero(dataclasses.replace(term, whitener=None).robust_weight(residuals[stack]))
+            residuals[stack], blocks[stack] = (
+                root * residuals[stack],
+                [root[..., None] * b for b in blocks[stack]],
+            )
+    return residuals, blocks
+
+
+def _linearize_elsewhere(
+    stack: Stack, term: Term, values: dict[str, Any], first: dict[str, Any], change: Change
 ) -> tuple[Array, list[Array]]:
+    """The residuals and the loss at `values`, with the Jacobian of the factors at `first`."""
+    _, blocks = _linearize_stack(stack, dataclasses.replace(term, loss=None), first, Term.whitened)
+    residuals = term.whitened(stack(values))
+    if term.loss is None:
+        return residuals, blocks
+    residuals, through_loss = jax.linearize(
+        functools.partial(change, dataclasses.replace(term, whitener=None)), residuals
+    )
+    return residuals, [jax.vmap(through_loss, 2, 2)(block) for block in blocks]
+
+
+def _linearize_stack(
+    stack: Stack, term: Term, values: dict[str, Any], change: Change
+) -> tuple[Array, list[Array]]:
+    stack, variables = stack.arguments(values)
     leaves, structure = jax.tree.flatten(term)
 
     def one(*arguments: Any) -> Array:
@@ -49,7 +84,7 @@ def _linearize_stack(
         return change(single, stack.function(*variables, datum)[None])[0]
 
     own = [leaf if len(leaf) > 1 else None for leaf in leaves]
-    residuals, blocks = tangent_jacobians(one, stack.variables(values), (stack.data, own))
+    residuals, blocks = stack.if_live(tangent_jacobians(one, variables, (stack.data, own)))
     blocks = list(blocks)
     if stack.has_repeats:
         for a, b in itertools.combinations(range(len(blocks)), 2):
@@ -68,6 +103,7 @@ class Jacobian:
 
     blocks: Blocks
     indices: list[list[Array]]
+    priors: list[tuple[Array | None, Array]]  # `Priors.columns`, and matrices of shape (N, k, columns)
     slots: tuple[tuple[str, ...], ...] = static()  # the kind of each block
     kinds: tuple[Kind, ...] = static()
 
@@ -77,32 +113,49 @@ class Jacobian:
         function = problem.function
         assert isinstance(function, Residuals)
         stacks = function.stacks
+        pairs = zip(function.priors, blocks[len(stacks) :], strict=True)
         return cls(
-            blocks,
+            blocks[: len(stacks)],
             [stack.indices for stack in stacks],
+            [(priors.columns(function.kinds), matrix) for priors, [matrix] in pairs],
             tuple(stack.kinds for stack in stacks),
             function.kinds,
         )
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That of the blocks."""
+        return (self.blocks[0][0] if self.blocks else self.priors[0][1]).dtype
 
     def push(self, vector: Vector) -> list[Array]:
         """J v, for each stack."""
         steps = by_kind(vector, self.kinds)
         parts = [[times(block, take(steps[kind], i)) for kind, i, block in own] for own in self.by_stack()]
-        return [functools.reduce(jnp.add, own) for own in parts]
+        wide = [einsum("nkc,nc->nk", matrix, _at(vector, columns)) for columns, matrix in self.priors]
+        return [functools.reduce(jnp.add, own) for own in parts] + wide
 
     def pull(self, residuals: list[Array]) -> Vector:
         """Jᵀr."""
-        return ravel(self.totals(lambda stack, block: times(block.mT, residuals[stack]), 1))
+        total = ravel(self.totals(lambda stack, block: times(block.mT, residuals[stack]), 1))
+        for (columns, matrix), own in zip(self.priors, residuals[len(self.blocks) :], strict=True):
+            total = _added(total, columns, einsum("nk,nkc->nc", own, matrix))
+        return total
 
     def column_squares(self) -> Vector:
         """The diagonal of JᵀJ."""
-        return ravel(
+        total = ravel(
             self.totals(lambda _, block: contract(block.mT[..., None], block.mT[..., None])[..., 0, 0], 1)
         )
+        for columns, matrix in self.priors:
+            total = _added(total, columns, jnp.sum(matrix**2, axis=1))
+        return total
 
     def totals(self, part: Callable[[int, Array], Array], rank: int) -> dict[str, Array]:
-        """For each variable, the sum of `part(stack, block)`, which has `rank` axes of its tangent size."""
-        dtype = self.blocks[0][0].dtype
+        """For each variable, the sum over its factors of `part(stack, block)`, which has `rank` axes.
+
+        The priors are left out.
+        """
+        dtype = self.dtype
         sums = {
             kind.name: jnp.zeros((kind.length,) + (kind.tangent_size,) * rank, dtype) for kind in self.kinds
         }
@@ -117,7 +170,8 @@ class Jacobian:
         blocks = [
             [block * take(factors[kind], i)[:, None] for kind, i, block in own] for own in self.by_stack()
         ]
-        return Jacobian(blocks, self.indices, self.slots, self.kinds)
+        priors = [(columns, matrix * _at(units, columns)[:, None]) for columns, matrix in self.priors]
+        return Jacobian(blocks, self.indices, priors, self.slots, self.kinds)
 
     def by_stack(self) -> list[list[tuple[str, Array, Array]]]:
         """The kind, indices and block of each variable of each stack."""
@@ -125,6 +179,14 @@ class Jacobian:
             list(zip(*parts, strict=True))
             for parts in zip(self.slots, self.indices, self.blocks, strict=True)
         ]
+
+
+def _at(vector: Vector, columns: Array | None) -> Array:
+    return vector[None] if columns is None else take(vector, columns)
+
+
+def _added(vector: Vector, columns: Array | None, parts: Array) -> Vector:
+    return vector + parts[0] if columns is None else vector.at[columns].add(parts, mode="promise_in_bounds")
 
 
 def by_kind(vector: Vector, kinds: tuple[Kind, ...]) -> dict[str, Array]:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxinf._core.records import record, static
-from jaxinf.graph.indices import Indices
+from jaxinf.graph.indices import TRACED, Indices, integer_vector
 
 
 @record
@@ -25,6 +27,7 @@ class Factor:
             an `Information` or an array. One number for each factor has shape (N, 1).
         loss: A robust loss, which judges each factor by the norm of its weighted residual.
         mask: N booleans. A factor that is false has no effect, whatever its data and weights hold.
+        traced: The indices, if they were traced, which only a `Window` accepts. It is filled in.
     """
 
     residual: Callable[..., Any] = static()
@@ -34,6 +37,7 @@ class Factor:
     weights: Any = None
     loss: Any = None
     mask: Any = None
+    traced: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.variables, Indices):
@@ -45,6 +49,13 @@ class Factor:
             raise ValueError(
                 "variables must be a list of (kind, indices), such as [('poses', i), ('poses', j)]"
             )
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves([i for _, i in pairs])):
+            # Only their number is part of the structure.
+            traced = [
+                integer_vector(indices, f"variables[{slot}]") for slot, (_, indices) in enumerate(pairs)
+            ]
+            object.__setattr__(self, "traced", traced)
+            pairs = [(kind, np.zeros(len(own), int)) for (kind, _), own in zip(pairs, traced, strict=True)]
         slots = Indices({(slot, kind): indices for slot, (kind, indices) in enumerate(pairs)}, "variables")
         if len(lengths := {len(indices) for indices in slots.values()} - {1}) > 1:
             raise ValueError(f"variables has index arrays of lengths {sorted(lengths)}: expected one length")
@@ -58,14 +69,16 @@ class Factor:
         return tuple(kind for _, kind in self.variables)
 
     @property
-    def indices(self) -> tuple[np.ndarray, ...]:
+    def indices(self) -> tuple[Any, ...]:
         """The indices of each variable."""
+        if self.traced is not None:
+            return tuple(jnp.broadcast_to(own, self.size) for own in self.traced)
         return tuple(self.variables.values())
 
     @property
     def size(self) -> int:
         """N."""
-        return len(self.indices[0])
+        return len(next(iter(self.variables.values())))
 
 
 @record
@@ -99,6 +112,8 @@ class Graph:
         for name, factor in factors.items():
             if not isinstance(factor, Factor):
                 raise ValueError(f"factors[{name!r}] is of type {type(factor).__name__}: expected a Factor")
+            if factor.traced is not None:
+                raise ValueError(f"variables of factors[{name!r}] {TRACED}")
         object.__setattr__(self, "factors", factors)
         for name in "fixed", "ids":
             given = {} if getattr(self, name) is None else getattr(self, name)

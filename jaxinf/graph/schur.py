@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record, static
-from jaxinf.graph.formulation import take
+from jaxinf.graph.stacks import take
 from jaxinf.linalg.blocks import contract, inverse_root, times
 
 PAIRS_AT_A_TIME = 4096  # their blocks stay in cache

@@ -7,8 +7,8 @@ from jax import Array
 
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.members import rarely
-from jaxinf.graph.formulation import take
 from jaxinf.graph.jacobian import Jacobian, by_kind
+from jaxinf.graph.stacks import take
 from jaxinf.linalg.blocks import times
 from jaxinf.nonlinear.problem import Vector
 

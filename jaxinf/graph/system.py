@@ -16,6 +16,7 @@ from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
 from jaxinf.graph.elimination import Elimination, Factored
+from jaxinf.graph.formulation import Residuals
 from jaxinf.graph.jacobian import Blocks, Jacobian, column_norms, linearize
 from jaxinf.graph.stiffness import Stiffness, without_rounding
 from jaxinf.linalg.conjugate_gradients import Ending, Iterate, Operator
@@ -35,6 +36,7 @@ DAMPING_FALL_WITH_LANDMARKS = 4
 NEAR = 0.2  # a factor is kept after a step that removed at most this part of the residual,
 FEW_ITERATIONS = 2  # and needed at most this many iterations
 MOST_ITERATIONS_WITH_A_FACTOR = 200
+FIRST_ESTIMATE_ERROR = 0.25
 
 
 class Memory(NamedTuple):
@@ -51,18 +53,18 @@ class Memory(NamedTuple):
 class GraphSolver(IterativeSolver):
     """The linear solver for one structure."""
 
-    elimination: Elimination
+    elimination: Any  # an `Elimination` or a `DenseElimination`
     has_gauge: bool = static()
     max_iterations: int | None = static()
 
     def prepared(self, problem: Problem, x0: Any, args: tuple[Any, ...]) -> "GraphSolver":
-        is_exact = self.elimination.plan is not None
+        is_exact = self.elimination.is_exact
         limit = MOST_ITERATIONS_WITH_A_FACTOR if is_exact else iteration_limit(self.max_iterations, problem)
         return dataclasses.replace(self, max_iterations=limit)
 
     def blank(self, problem: Problem, x: Vector, settings: Settings) -> "GraphSystem":
         def parts(problem: Problem, elimination: Elimination, x: Vector) -> tuple[Blocks, Factored]:
-            _, blocks = _linearize(problem, x)
+            _, blocks = linear_model(problem, x)
             return blocks, _factorize(elimination, Jacobian.of(problem, blocks), x, x)
 
         shapes = jax.eval_shape(parts, problem, self.elimination, x)
@@ -77,7 +79,7 @@ class GraphSolver(IterativeSolver):
 
     def model(self, problem: Problem, state: State, settings: Settings) -> "GraphSystem":
         assert isinstance(state.system, GraphSystem)
-        residuals, blocks = _linearize(problem, state.trial)
+        residuals, blocks = linear_model(problem, state.trial)
         jacobian = Jacobian.of(problem, blocks)
         norms = column_norms(problem, jacobian)
         # The norms of landmarks differ widely without any stiff factor.
@@ -98,7 +100,7 @@ class GraphSolver(IterativeSolver):
         norms, damping = state.system.norms, state.damping + state.system.memory.jitter
 
         def step() -> Vector:
-            residuals, blocks = _linearize(problem, state.trial)
+            residuals, blocks = linear_model(problem, state.trial)
             jacobian = Jacobian.of(problem, blocks)
             return self.elimination.landmark_step(jacobian, residuals, norms, damping)
 
@@ -111,8 +113,12 @@ class GraphSolver(IterativeSolver):
 
 # These are jitted so that each is traced once.
 @jax.jit
-def _linearize(problem: Problem, x: Vector) -> tuple[list[Array], Blocks]:
-    return linearize(problem, x if problem.chart is None else problem.chart.anchor, Term.model)
+def linear_model(problem: Problem, x: Vector) -> tuple[list[Array], Blocks]:
+    """The residuals and the Jacobian to take steps by, without the constants of the priors."""
+    assert isinstance(problem.function, Residuals)
+    residuals, blocks = linearize(problem, x if problem.chart is None else problem.chart.anchor, Term.model)
+    count = len(problem.function.stacks)
+    return residuals[:count] + [own.at[:, -1].set(0) for own in residuals[count:]], blocks
 
 
 @jax.jit
@@ -120,7 +126,9 @@ def _factorize(elimination: Elimination, jacobian: Jacobian, norms: Vector, extr
     return elimination.factorize(jacobian.scaled(divide_or_zero(1, norms)), jnp.where(norms > 0, extra, 1))
 
 
-_solve = jax.jit(Elimination.solve)
+@jax.jit
+def _solve(elimination: Elimination, factored: Factored, b: Vector) -> Vector:
+    return elimination.solve(factored, b)
 
 
 @record
@@ -135,7 +143,18 @@ class GraphSystem(OperatorSystem):
 
     @property
     def cost(self) -> Array:
-        return self.norm**2 / 2 + self.stiff.lost_in_priors + self.stiff.lost_in_links
+        constants = sum(priors.constant for priors in self._function.priors)
+        return self.norm**2 / 2 + self.stiff.lost_in_priors + self.stiff.lost_in_links + constants
+
+    @property
+    def slope_error(self) -> float:
+        return 0 if self._function.first is None else FIRST_ESTIMATE_ERROR
+
+    @property
+    def _function(self) -> Residuals:
+        function = self.context.problem.function
+        assert isinstance(function, Residuals)
+        return function
 
     @property
     def jacobian(self) -> Jacobian:
@@ -220,7 +239,7 @@ class GraphSystem(OperatorSystem):
         )
 
         solved = dataclasses.replace(self, solution=end.x, is_convex=~end.ended(Ending.CURVES_DOWN))
-        is_exact = solver.elimination.plan is not None
+        is_exact = solver.elimination.is_exact
         # With landmarks, a new factor costs only as much as a few iterations.
         is_good = (
             is_exact
@@ -260,7 +279,7 @@ class GraphSystem(OperatorSystem):
     def _solve(self, scale: Vector, edge: Array | None = None) -> Iterate:
         solver = self.context.solver
         assert isinstance(solver, GraphSolver)
-        if solver.elimination.plan is None or edge is not None:
+        if not solver.elimination.is_exact or edge is not None:
             return super()._solve(scale, edge)
         gradient, eps = self.gradient(scale), float(jnp.finfo(scale.dtype).eps)
         size, is_wide = length(gradient), jnp.finfo(scale.dtype).bits > 32

@@ -100,6 +100,12 @@ class LieGroup(Manifold):
         """`self @ exp(step)`."""
         return self._of(evaluate(self._retract, self._operand(), Operand(step, "step", (self.tangent_size,))))
 
+    def step_to(self, other: Self) -> Float[Array, "*stack tangent"]:
+        """`self.between(other).log()`, the inverse of `retract`."""
+        if type(self).retract is not LieGroup.retract:
+            return super().step_to(other)
+        return self.between(other).log()
+
     def _retract_to_first_order(self, step: Float[Any, "*stack tangent"]) -> Self:
         """A cheaper map with the value and the first derivative of `retract` at a step of zero."""
         return self._of(evaluate(self._nudge, self._operand(), Operand(step, "step", (self.tangent_size,))))

@@ -55,6 +55,9 @@ def _changes(
     """dx and d(cost), given the changes of some of the problem's arrays, by position."""
     (problem, x), sides = problem.centered(minimum.x), minimum.sides
     problem = problem.without_dropped_nans(x)
+    if (derivative := solver.own_derivative()) is not None:
+        step, cost_change = derivative(problem, x, minimum.summary, moving)
+        return jax.jvp(problem.point, (x,), (step,))[1], cost_change
     residual, free_change = solver.solution_change(
         problem, x, None if sides is None else sides == 0, minimum.summary
     )

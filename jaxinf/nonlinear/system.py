@@ -78,6 +78,11 @@ class System(abc.ABC):
         return True
 
     @property
+    def slope_error(self) -> float:
+        """For a Jacobian that is not the residual's own: how far its slopes may be off, over |J p| |r|."""
+        return 0
+
+    @property
     def forgets_scales(self) -> bool:
         """Whether steps are measured by the present column norms, and not by the largest so far."""
         return False
@@ -150,6 +155,10 @@ class LinearSolver(abc.ABC):
     def correction(self, problem: Problem, state: "State") -> Vector:
         """A further move from the trial point, which is cheap to find and likely to lower the cost."""
         raise NotImplementedError
+
+    def own_derivative(self) -> Callable[..., tuple[Vector, Array]] | None:
+        """If a solve ends elsewhere than at a minimum: (problem, x, summary, changes) → (dx, d cost)."""
+        return None
 
     @abc.abstractmethod
     def blank(self, problem: Problem, x: Vector, settings: "Settings") -> System:

@@ -213,7 +213,11 @@ def _judge(x: Vector, step: Vector, velocity: Vector, here: System, there: Syste
     measured = (1 - ratio) * (1 + ratio) / 2
     # Costs locate a minimum only to √eps. Closer in, the slopes at both ends of the step still give the
     # change of the cost, by the trapezoid rule.
-    is_unresolved = jnp.maximum(jnp.abs(measured), predicted) <= cost_resolution(x, here)
+    resolution = cost_resolution(x, here)
+    if here.slope_error:
+        # The solve seeks a zero of the model's gradient, and near it the cost says nothing of that.
+        resolution = jnp.maximum(resolution, here.slope_error * jnp.sqrt(jnp.abs(curvature)))
+    is_unresolved = jnp.maximum(jnp.abs(measured), predicted) <= resolution
     integrated = -(here.along(step)[0] + there.along(step)[0] * ratio**2) / 2
     decrease = jnp.where(is_unresolved, integrated, measured)
     # A trial point outside the residual's domain is a bad step, not a failed solve.

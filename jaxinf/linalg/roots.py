@@ -1,0 +1,118 @@
+"""A quadratic ½|A x + b|² held as the rows [A b], and the two steps that marginalise it.
+
+Neither step forms AᵀA, which would square the condition number. A root is defined only up to a rotation of
+its rows, so only what depends on [A b]ᵀ[A b] has a meaning, and the derivatives are chosen to match: they
+divide by no singular value that may be zero.
+
+Reference: Demmel, Schubert, Sommer, Cremers and Usenko, "Square root marginalization for sliding-window
+bundle adjustment" (2021).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxinf._core.loop import at
+from jaxinf._core.maths import divide_or_zero, einsum
+
+
+def rank_tolerance(dtype: np.dtype) -> float:
+    """The share of a column's length below which what is left of it counts as rounding error."""
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
+def column_lengths(rows: Float[Array, "m n"]) -> Float[Array, " n"]:
+    """The length of each column, as a constant. Its square may be out of range."""
+    rows = lax.stop_gradient(rows)
+    peaks = jnp.max(jnp.abs(rows), axis=0)
+    return peaks * jnp.sqrt(jnp.sum((rows * divide_or_zero(1, peaks)[None]) ** 2, axis=0))
+
+
+def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
+    """A square root with the same products of columns.
+
+    It is triangular, so its last row holds only the part of b that no x can remove. Its derivative is not.
+    """
+    return _compressed(jnp.pad(rows, ((0, max(rows.shape[1] - len(rows), 0)), (0, 0))))
+
+
+@jax.custom_jvp
+def _compressed(rows: Array) -> Array:
+    return jnp.linalg.qr(rows, mode="r")
+
+
+@_compressed.defjvp
+def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    basis, root = _decomposed(*primals)
+    return root, einsum("ki,kj->ij", basis, *tangents)
+
+
+@jax.custom_jvp
+def _decomposed(rows: Array) -> tuple[Array, Array]:
+    return tuple(jnp.linalg.qr(rows))  # type: ignore[return-value]
+
+
+@_decomposed.defjvp
+def _decomposed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    """Only second derivatives need this. The basis follows the columns without turning within their span."""
+    (basis, root), (change,) = _decomposed(*primals), tangents
+    inside = einsum("ki,kj->ij", basis, change)
+    units = divide_or_zero(1, column_lengths(root))
+    # An exact fit makes b depend on A, and a change of b alone must then not turn the basis.
+    units = units.at[-1].multiply(jnp.finfo(root.dtype).eps ** 0.25)
+    inverse = units[:, None] * jnp.linalg.pinv(root * units[None], rtol=rank_tolerance(root.dtype))
+    outside = change - einsum("ki,ij->kj", basis, inside)
+    return (basis, root), (einsum("kj,ji->ki", outside, inverse), inside)
+
+
+def marginalized(rows: Float[Array, "m n"], is_removed: Bool[Array, " n"]) -> Float[Array, "m n"]:
+    """The rows of the quadratic once it is minimised over some unknowns, whose columns become zero.
+
+    The removed columns may depend on one another, or be zero. A column of which only rounding error is left
+    becomes zero too, so that it cannot pass for information later.
+    """
+    return _marginalized(rows, is_removed)[0]
+
+
+@jax.custom_jvp
+def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
+    """By Gram-Schmidt with pivoting. It also returns which removed columns were independent."""
+    lengths, least = column_lengths(rows), rank_tolerance(rows.dtype) ** 2
+    places = jnp.arange(len(is_removed), dtype=jnp.int32)
+
+    def with_pivot(columns: Array, is_pivot: Array) -> tuple[Array, Array, Array]:
+        return columns, is_pivot, jnp.where(is_removed & ~is_pivot, jnp.sum(columns**2, axis=1), 0)
+
+    def project(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        columns, is_pivot, squares = state
+        best = lax.argmax(squares, 0, jnp.int32)
+        column = at(columns, best)
+        shares = einsum("ij,j->i", columns, column) / at(squares, best)
+        return with_pivot(columns - jnp.outer(shares, column), is_pivot | (places == best))
+
+    start = with_pivot(rows.T * divide_or_zero(1, lengths)[:, None], jnp.zeros_like(is_removed))
+    columns, is_pivot, _ = lax.while_loop(lambda state: jnp.max(state[2]) > least, project, start)
+    is_gone = is_removed | (jnp.sum(columns**2, axis=1) <= least).at[-1].set(False)
+    return jnp.where(is_gone[None], 0, columns.T * lengths[None]), is_pivot
+
+
+@_marginalized.defjvp
+def _marginalized_rule(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
+    rows, is_removed = primals
+    rest, is_pivot = _marginalized(rows, is_removed)
+    units = jnp.where(is_pivot, divide_or_zero(1, column_lengths(rows)), 0)
+
+    def projected(rows: Array) -> Array:
+        # Rows of their own make the other columns independent, and keep them out of the projection.
+        spare = jnp.diag((~is_pivot).astype(rows.dtype))
+        with jax.default_matmul_precision("highest"):
+            basis = jnp.linalg.qr(jnp.concatenate([rows * units[None], spare]))[0][: len(rows)]
+        within = einsum("ki,ij->kj", basis, einsum("ki,kj->ij", basis, rows))
+        return jnp.where(is_removed[None], 0, rows - within)
+
+    change = jax.jvp(projected, (rows,), (tangents[0],))[1]
+    return (rest, is_pivot), (change, np.zeros(is_pivot.shape, jax.dtypes.float0))
