@@ -57,6 +57,10 @@ class Status(enum.IntEnum):
     INVALID_OPTION = 29, "a numerical option, such as a step size or a damping, is outside its range"
     INVALID_PRIOR = 30, "prior has a parameter outside its range"
     INVALID_PARAMETERS = 39, "a parameter of a Parameterized model is outside its range"
+    WINDOW_FULL = 40, "the window has no room for the new variables or factors: marginalise first"
+    UNKNOWN_VARIABLE = 41, "an id is not in the window: it was marginalised, or never added"
+    INVALID_ID = 42, "the id of a new variable is negative, too large, or in the window already"
+    INVALID_VALUES = 43, "a variable, or a factor's data, residual or Jacobian, is NaN or infinite"
 
 
 class InferenceError(RuntimeError):

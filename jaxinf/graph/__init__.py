@@ -6,12 +6,14 @@ from jaxinf.graph.initialization import initialize
 from jaxinf.graph.model import Factor, Graph
 from jaxinf.graph.solve import solve
 from jaxinf.graph.solvers import Schur, SparseCholesky
+from jaxinf.graph.window import Window
 
 __all__ = [
     "Factor",
     "Graph",
     "Schur",
     "SparseCholesky",
+    "Window",
     "bal_reprojection",
     "bearing_range",
     "between",

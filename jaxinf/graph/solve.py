@@ -68,7 +68,19 @@ def solve(
 def _solve(
     problem: Problem, start: Array, checks: list[Check], values: Any, given: tuple[Options, Any]
 ) -> tuple[Solution, Array]:
-    options, roles = given
+    solution = solve_graph(problem, start, checks, values, *given)
+    return solution, solution.status
+
+
+def solve_graph(
+    problem: Problem,
+    start: Array,
+    checks: list[Check],
+    values: Any,
+    options: Options,
+    roles: tuple[Array, Array],
+) -> Solution:
+    """Solve a problem that `problem_of` made. `roles` are as `Topology.roles` gives them."""
     default = 1e-8 if jnp.finfo(start.dtype).bits > 32 else 1e-4
     tolerance = jnp.asarray(default if options.tolerance is None else options.tolerance, start.dtype)
     has_prior, is_landmark = roles
@@ -76,4 +88,4 @@ def _solve(
     stopping = ByCost(tolerance, iteration_limit(options), has_prior, is_landmark, has_loss)
     solution = solve_problem(problem, start, checks, values, (), options, stopping)
     assert isinstance(problem.function, Residuals)
-    return dataclasses.replace(solution, x=problem.function.with_fixed(solution.x)), solution.status
+    return dataclasses.replace(solution, x=problem.function.with_fixed(solution.x))

@@ -161,13 +161,14 @@ def topology_of(graph: Graph, values: Any) -> tuple[Topology, dict[str, Any]]:
     slots = tuple((name, factor.variables) for name, factor in graph.factors.items() if factor.size)
     if not slots:
         raise ValueError("graph has no factors: expected at least one")
-    return _cached(tuple(_kind(*item) for item in stacks.items()), slots, graph.fixed), stacks
+    return _cached(tuple(kind_of(*item) for item in stacks.items()), slots, graph.fixed), stacks
 
 
 _cached = functools.lru_cache(CACHED_STRUCTURES)(Topology)
 
 
-def _kind(name: str, stack: Any) -> Kind:
+def kind_of(name: str, stack: Any) -> Kind:
+    """The description of a stack of variables."""
     is_manifold = isinstance(stack, Manifold)
     if not stack.shape or (is_manifold and len(stack.shape) > 1):
         raise ValueError(
