@@ -1,6 +1,6 @@
 """Differentiable probabilistic inference in JAX."""
 
-from jaxinf import datasets, emissions, graph, hmm, io, kalman, lie, linear, losses, observed, structural
+from jaxinf import datasets, emissions, graph, hmm, imu, io, kalman, lie, linear, losses, observed, structural
 from jaxinf._core.manifold import Manifold
 from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
@@ -146,6 +146,7 @@ __all__ = [
     "forecast",
     "graph",
     "hmm",
+    "imu",
     "initialize",
     "innovations",
     "io",

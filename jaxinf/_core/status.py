@@ -56,6 +56,8 @@ class Status(enum.IntEnum):
     INVALID_SYSTEM = 28, "the matrix or the right-hand side holds a NaN or infinite value"
     INVALID_OPTION = 29, "a numerical option, such as a step size or a damping, is outside its range"
     INVALID_PRIOR = 30, "prior has a parameter outside its range"
+    INVALID_READINGS = 34, "an inertial reading that is not masked, or its bias, is NaN or infinite"
+    INVALID_INTERVALS = 35, "dt holds an interval that is negative, infinite or NaN"
     INVALID_PARAMETERS = 39, "a parameter of a Parameterized model is outside its range"
     WINDOW_FULL = 40, "the window has no room for the new variables or factors: marginalise first"
     UNKNOWN_VARIABLE = 41, "an id is not in the window: it was marginalised, or never added"
