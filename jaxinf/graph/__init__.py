@@ -3,7 +3,10 @@
 from jaxinf.graph.covariance import covariance
 from jaxinf.graph.factors import bal_reprojection, bearing_range, between, point, prior, reprojection
 from jaxinf.graph.initialization import initialize
-from jaxinf.graph.model import Factor, Graph
+from jaxinf.graph.marginalization import marginalize
+from jaxinf.graph.model import Factor, Graph, MarginalPrior
+from jaxinf.graph.null_space import null_space
+from jaxinf.graph.observability import NullSpace
 from jaxinf.graph.solve import solve
 from jaxinf.graph.solvers import Schur, SparseCholesky
 from jaxinf.graph.window import Window
@@ -11,6 +14,8 @@ from jaxinf.graph.window import Window
 __all__ = [
     "Factor",
     "Graph",
+    "MarginalPrior",
+    "NullSpace",
     "Schur",
     "SparseCholesky",
     "Window",
@@ -19,6 +24,8 @@ __all__ = [
     "between",
     "covariance",
     "initialize",
+    "marginalize",
+    "null_space",
     "point",
     "prior",
     "reprojection",

@@ -13,8 +13,8 @@ from jaxinf._core.arguments import float_dtype
 from jaxinf._core.maths import divide_or_zero, einsum, nan_unless, sqrt_or_zero
 from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.graph import soft_modes
-from jaxinf.graph.elimination import Elimination, Factored
-from jaxinf.graph.formulation import Residuals, run
+from jaxinf.graph.elimination import Factored
+from jaxinf.graph.formulation import Residuals, arguments_of, run
 from jaxinf.graph.indices import Indices
 from jaxinf.graph.jacobian import Jacobian, by_kind, column_norms, weighted_rows
 from jaxinf.graph.model import Graph
@@ -32,9 +32,9 @@ PRIOR_SHARE, FREE_SHARE = 0.05, 0.5
 def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, Any] | None = None) -> Any:
     """Blocks of (JᵀΩJ)⁻¹ at `values`, in the tangent spaces of the variables.
 
-    Robust losses enter through their weights. A fixed variable has zero variance. A coordinate that the
-    factors leave free has infinite variance, and what the dtype cannot resolve is NaN. A plain call works
-    in float64 whatever the dtype of its result.
+    Robust losses enter through their weights, and J is taken at the first estimates of any priors. A fixed
+    variable has zero variance. A coordinate that the factors leave free has infinite variance, and what the
+    dtype cannot resolve is NaN. A plain call works in float64 whatever the dtype of its result.
 
     Args:
         graph: The factors.
@@ -57,7 +57,10 @@ def covariance(graph: Graph, values: Mapping[str, Any], variables: Mapping[str, 
     def at(stacks: dict[str, Any]) -> Any:
         return run(_covariance, graph, topology, stacks, (solver.elimination, chosen))
 
-    dtype = float_dtype(stacks, [(factor.data, factor.args) for factor in graph.factors.values()])
+    dtype = float_dtype(stacks, arguments_of(graph, topology))
+    # In float64, the rounding error of a narrower prior would pass for information along the gauge.
+    if topology.priors and topology.loose_parts:
+        return at(stacks)
     if dtype == np.float64 or jax.default_backend() == "tpu" or _is_traced(graph, stacks, jnp.zeros(())):
         return at(stacks)
     # Float32 cannot resolve the largest graphs, nor very stiff links.
@@ -108,7 +111,7 @@ def _covariance(
     def factorize(jitter: Array) -> Factored:
         return elimination.factorize(constant, jnp.where(norms > 0, jitter, 1))
 
-    jitter, factored = _least_jitter(elimination, factorize, norms)
+    jitter, factored = soft_modes.least_jitter(elimination, factorize, norms)
     modes = soft_modes.find(constant, partial(elimination.solve, factored), jitter, norms)
 
     def parts(vector: Vector) -> Any:
@@ -134,28 +137,13 @@ def _covariance(
     return nan_unless((status == int(Status.SUCCESS)) & modes.is_reliable, result), status
 
 
-def _least_jitter(
-    elimination: Elimination, factorize: Callable[[Array], Factored], norms: Vector
-) -> tuple[Array, Factored]:
-    """A multiple of the identity, a quarter of which outweighs rounding; and the factor with that quarter."""
-
-    def retry(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
-        factored = factorize(carry[0])
-        fails = ~jnp.all(jnp.isfinite(elimination.solve(factored, jnp.ones_like(norms))))
-        return 4 * carry[0], factored, fails & (4 * carry[0] < 1e-3)
-
-    least = jnp.full((), 2 * jnp.finfo(norms.dtype).eps, norms.dtype)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, least))
-    return lax.while_loop(lambda carry: carry[2], retry, (least, blank, jnp.bool_(True)))[:2]
-
-
 def _joint(solve: Operator, jacobian: Jacobian, chosen: Array) -> Array:
     def product(v: Vector) -> Vector:
         return jacobian.pull(jacobian.push(v))
 
     def column(index: Array) -> Array:
         size = sum(kind.length * kind.tangent_size for kind in jacobian.kinds)
-        unit = (jnp.arange(size, dtype=index.dtype) == index).astype(jacobian.blocks[0][0].dtype)
+        unit = (jnp.arange(size, dtype=index.dtype) == index).astype(jacobian.dtype)
         return lax.custom_linear_solve(product, unit, lambda _, b: solve(b), symmetric=True)[chosen]
 
     columns = lax.map(column, chosen)

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.maths import divide_or_zero
+from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.records import record, static
 from jaxinf.graph import schur
 from jaxinf.graph.jacobian import Jacobian, by_kind
+from jaxinf.graph.marginal_priors import columns_by_kind
 from jaxinf.graph.stacks import take
 from jaxinf.graph.topology import CACHED_STRUCTURES, Kind, Topology, to_device
 from jaxinf.linalg import sparse
@@ -33,6 +34,15 @@ class Factored(NamedTuple):
 
 
 @record
+class PriorBlocks:
+    """Where the blocks of a stack of priors go."""
+
+    indices: dict[str, Array]
+    # The prior, and the two places among its kept variables, of each block off the diagonal.
+    pairs: Array
+
+
+@record
 class Elimination:
     """The order of work for one structure."""
 
@@ -43,15 +53,17 @@ class Elimination:
     sightings: schur.Sightings | None
     landmarks: str | None = static()
     kinds: tuple[Kind, ...] = static()
+    priors: tuple[PriorBlocks, ...] = ()
+    splits_priors: bool = static(default=False)
 
     @property
     def is_exact(self) -> bool:
         """Whether `solve` inverts the whole matrix."""
-        return self.plan is not None
+        return self.plan is not None and not self.splits_priors
 
     def factorize(self, jacobian: Jacobian, extra: Vector) -> Factored:
         """Factor JᵀJ + diag(extra)."""
-        diagonals = jacobian.totals(lambda _, block: contract(block, block), 2)
+        diagonals = self._diagonals(jacobian)
         for kind, addend in by_kind(extra, self.kinds).items():
             diagonals[kind] += addend[:, :, None] * jnp.eye(addend.shape[1], dtype=extra.dtype)[None]
         diagonal = jnp.concatenate([self._with_identity(diagonals[kind.name]) for kind in self._kept])
@@ -62,6 +74,9 @@ class Elimination:
             couplings += [contract(blocks[b], self._padded(blocks[a])) for a, b in seen]
         off_diagonal = jnp.concatenate(links)
         off_diagonal = off_diagonal if self.edges is None else take(off_diagonal, self.edges)
+        for own, (_, matrix) in zip(self.priors, jacobian.priors, strict=True):
+            if own.pairs.size:
+                off_diagonal = jnp.concatenate([off_diagonal, self._links_of(own, matrix)])
         eliminated = None
         if self.sightings is not None and self.landmarks is not None:
             eliminated = self.sightings.eliminate(diagonals[self.landmarks], jnp.concatenate(couplings))
@@ -93,8 +108,12 @@ class Elimination:
         assert self.landmarks is not None
         scales = by_kind(norms, self.kinds)
         units = divide_or_zero(1, scales[self.landmarks])
-        blocks = jacobian.totals(lambda _, block: contract(block, block), 2)[self.landmarks]
-        gradient = jacobian.totals(lambda stack, block: times(block.mT, residuals[stack]), 1)[self.landmarks]
+        blocks = self._diagonals(jacobian)[self.landmarks]
+        gradient = (
+            by_kind(jacobian.pull(residuals), self.kinds)
+            if self.priors
+            else jacobian.totals(lambda stack, block: times(block.mT, residuals[stack]), 1)
+        )[self.landmarks]
         identity = jnp.eye(units.shape[1], dtype=units.dtype)[None]
         inverse = inverse_root(blocks * units[:, None] * units[:, :, None] + damping * identity)
         step = -times(inverse.mT, times(inverse, gradient * units)) * units
@@ -105,6 +124,25 @@ class Elimination:
     def inverse_diagonal(self, factored: Factored) -> dict[str, Array]:
         """The diagonal blocks of the inverse, for an exact factor without landmarks."""
         return self._unpadded(sparse.inverse_diagonal(self.plan, factored.reduced))
+
+    def _diagonals(self, jacobian: Jacobian) -> dict[str, Array]:
+        """The diagonal blocks of JᵀJ."""
+        diagonals = jacobian.totals(lambda _, block: contract(block, block), 2)
+        for own, (_, matrix) in zip(self.priors, jacobian.priors, strict=True):
+            for kind, columns in columns_by_kind(matrix, own.indices, self.kinds).items():
+                squares = einsum("nkci,nkcj->ncij", columns, columns)
+                diagonals[kind] = diagonals[kind].at[own.indices[kind]].add(squares, mode="promise_in_bounds")
+        return diagonals
+
+    def _links_of(self, priors: PriorBlocks, matrix: Array) -> Array:
+        parts = columns_by_kind(matrix, priors.indices, self.kinds)
+        kept = jnp.concatenate(
+            [self._padded(own) for kind, own in parts.items() if kind != self.landmarks], 2
+        )
+        prior, first, second = priors.pairs
+        return (
+            einsum("nkai,nkbj->naibj", kept, kept).at[prior, first, :, second].get(mode="promise_in_bounds")
+        )
 
     @property
     def _kept(self) -> list[Kind]:
@@ -136,6 +174,29 @@ def _pairs(kinds: tuple[str, ...], landmarks: str | None) -> tuple[list[Any], li
     return list(itertools.combinations(kept, 2)), seen
 
 
+def splits_priors(topology: Topology, landmarks: str | None) -> bool:
+    """Whether a prior joins a landmark to another variable.
+
+    The factor leaves out such links, and conjugate gradients make up for them.
+    """
+    return any(
+        landmarks in prior.variables and sum(own.shape[1] for own in prior.variables.values()) > 1
+        for prior in topology.priors
+    )
+
+
+def _prior_pairs(variables: dict[str, np.ndarray], offsets: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+    """`PriorBlocks.pairs` among the kinds that have offsets, and the two ends of each."""
+    kept = [offsets[kind] + indices for kind, indices in variables.items() if kind in offsets]
+    if not kept:
+        return np.zeros((3, 0), np.int32), np.zeros((2, 0), np.int32)
+    nodes = np.hstack(kept)
+    # A variable that comes again is padding.
+    is_own = ~np.tril(nodes[:, :, None] == nodes[:, None], -1).any(axis=2)
+    prior, first, second = pairs = np.nonzero(np.triu(is_own[:, :, None] & is_own[:, None], 1))
+    return np.array(pairs, np.int32), np.stack([nodes[prior, first], nodes[prior, second]])
+
+
 @functools.lru_cache(CACHED_STRUCTURES)
 def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -> Elimination:
     """Analyse a structure."""
@@ -149,6 +210,11 @@ def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -
     ends = np.concatenate(links, axis=1)
     is_edge = ends[0] != ends[1]
     ends, sightings, plan = ends[:, is_edge], None, None
+    priors = []
+    for prior in topology.priors:
+        pairs, joined_ends = _prior_pairs(prior.variables, offsets if is_exact else {})
+        priors.append(PriorBlocks(prior.variables, pairs))  # type: ignore[arg-type]
+        ends = np.concatenate([ends, joined_ends], axis=1)
     if landmarks is not None:
         viewers, targets = np.concatenate(seen, axis=1)
         sightings, fill = schur.analyze(viewers, targets, with_fill=is_exact)
@@ -160,4 +226,12 @@ def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -
                 count, ends[0], ends[1], max(kind.tangent_size for kind in kinds if kind.name != landmarks)
             )
     edges = None if is_edge.all() else np.flatnonzero(is_edge).astype(np.int32)
-    return Elimination(plan, to_device(edges), to_device(sightings), landmarks, kinds)
+    return Elimination(
+        plan,
+        to_device(edges),
+        to_device(sightings),
+        landmarks,
+        kinds,
+        to_device(tuple(priors)),
+        splits_priors(topology, landmarks),
+    )

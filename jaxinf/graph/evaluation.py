@@ -21,7 +21,8 @@ def cost(graph: Graph, values: Mapping[str, Any]) -> Array:
 def errors(graph: Graph, values: Mapping[str, Any]) -> dict[Any, Array]:
     """`Graph.errors`."""
     topology, stacks = topology_of(graph, values)
-    return dict(zip(topology.names, run(_errors, graph, topology, stacks, None), strict=True))
+    names = topology.names + [prior.name for prior in topology.priors]
+    return dict(zip(names, run(_errors, graph, topology, stacks, None), strict=True))
 
 
 def _errors(problem: Problem, point: Array, checks: list[Check], *_: Any) -> tuple[list[Array], Array]:

@@ -82,5 +82,6 @@ def _field(problem: Problem, x: Vector) -> tuple[Vector, Array]:
         return ravel([stack(values) for stack in function.stacks] or [step[:0]])
 
     field = pull_back(near_the_first_estimates, jnp.zeros_like(x), ravel(slopes[:count] or [x[:0]]))
-    roots = [(priors.columns(function.kinds), priors.root) for priors in function.priors]
+    columns = [priors.columns(function.kinds) for priors in function.priors]
+    roots = list(zip(columns, function.prior_jacobians(function.values(point)), strict=True))
     return field + Jacobian([], [], roots, (), function.kinds).pull(slopes[count:]), cost

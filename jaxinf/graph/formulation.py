@@ -14,6 +14,7 @@ from jaxinf._core.records import record, static
 from jaxinf._core.status import Check
 from jaxinf._core.traced import Traced
 from jaxinf.gaussian.weights import Covariance, Information, Whitener
+from jaxinf.graph.marginal_priors import PriorDescription, first_estimates_of, priors_of
 from jaxinf.graph.model import Graph
 from jaxinf.graph.priors import Priors
 from jaxinf.graph.stacks import Stack, stood_in, take, where_rows
@@ -38,6 +39,7 @@ class Residuals:
     priors: tuple[Priors, ...] = ()
     # With first-estimate Jacobians, for some kinds: which variables have one, and a stack of them.
     first: dict[str, tuple[Array, Any]] | None = None
+    plain_priors: tuple[int, ...] = static(default=())  # the places of those without first estimates
 
     def values(self, point: Array) -> dict[str, Any]:
         """The variables at a point."""
@@ -52,6 +54,14 @@ class Residuals:
     def at_first_estimates(self, values: dict[str, Any]) -> dict[str, Any]:
         """Where the Jacobians are taken."""
         return values | {kind: where_rows(*own, values[kind]) for kind, own in (self.first or {}).items()}
+
+    def prior_jacobians(self, values: dict[str, Any]) -> list[Array]:
+        """That of each stack of priors, at the first estimates if there are any."""
+        first = self.at_first_estimates(values)
+        return [
+            priors.jacobian(first) if self.first is None or place in self.plain_priors else priors.root
+            for place, priors in enumerate(self.priors)
+        ]
 
     def __call__(self, point: Array) -> list[Array]:
         values = self.values(point)
@@ -85,6 +95,7 @@ class Given(NamedTuple):
     factors: list[Description]
     is_fixed: dict[str, Array]
     kinds: tuple[tuple[str, int, int], ...]
+    priors: tuple[PriorDescription, ...] = ()
 
 
 def run(
@@ -108,11 +119,25 @@ def run(
         )
         for name, factor, own, repeats in zip(topology.names, factors, indices, topology.repeats, strict=True)
     ]
-    given = Given(descriptions, is_fixed, tuple(topology.kinds.values()))
-    args = tuple((factor.residual, factor.data, factor.args) for factor in factors)
+    priors = tuple(
+        PriorDescription(prior.name, own, graph.factors[prior.name].first_estimates)
+        for prior, own in zip(topology.priors, topology.priors_on_device, strict=True)
+    )
+    given = Given(descriptions, is_fixed, tuple(topology.kinds.values()), priors)
+    args = arguments_of(graph, topology)
     result, status = front.run(_formulate_and, task, values, args, (given, options))
     front.refuse(result, status, _checks, task, values, args, given)
     return result
+
+
+def arguments_of(graph: Graph, topology: Topology) -> tuple[Any, ...]:
+    """What decides the dtype along with the values: a tuple for each stack of factors, and then of priors."""
+    factors = [graph.factors[name] for name in topology.names]
+    priors = [graph.factors[prior.name] for prior in topology.priors]
+    return (
+        *((factor.residual, factor.data, factor.args) for factor in factors),
+        *((prior.points, prior.root, prior.offset) for prior in priors),
+    )
 
 
 def _formulate_and(task: Callable[..., Any], values: Any, args: tuple[Any, ...], options: Any) -> Any:
@@ -141,14 +166,19 @@ def formulate(values: dict[str, Any], args: tuple[Any, ...], given: Given) -> tu
     values, stacks, terms, rows = jax.tree.map(jnp.asarray, values), [], [], 0
     checks: list[Check] = []
     dtype = jax.tree.leaves(values)[0].dtype
-    for factor, (residual, data, shared) in zip(given.factors, args, strict=True):
+    for factor, (residual, data, shared) in zip(given.factors, args, strict=False):
         stack, shape = stack_of(factor, residual, data, shared, values, dtype)
         own, conditions = term_of(factor, shape, dtype)
         stacks.append(stack)
         terms.append(own)
         checks, rows = checks + conditions, rows + shape[0] * shape[1]
     kinds = tuple(Kind(*kind) for kind in given.kinds)
-    return problem_of(values, kinds, stacks, terms, rows, given.is_fixed), checks
+    priors, conditions = priors_of(given.priors, args[len(stacks) :], values, kinds)
+    plain = tuple(place for place, own in enumerate(given.priors) if not own.first_estimates)
+    first = first_estimates_of([own for place, own in enumerate(priors) if place not in plain], kinds)
+    return problem_of(
+        values, kinds, stacks, terms, rows, given.is_fixed, priors, first, plain
+    ), checks + conditions
 
 
 def problem_of(
@@ -160,12 +190,20 @@ def problem_of(
     is_fixed: dict[str, Array],
     priors: tuple[Priors, ...] = (),
     first: dict[str, tuple[Array, Any]] | None = None,
+    plain_priors: tuple[int, ...] = (),
 ) -> Problem:
     """The problem of these factors, which have `rows` residuals, and priors."""
     leaves, structure = jax.tree.flatten(values)
     layout = structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     function = Residuals(
-        stacks, {kind: values[kind] for kind in is_fixed}, is_fixed, kinds, layout, priors, first
+        stacks,
+        {kind: values[kind] for kind in is_fixed},
+        is_fixed,
+        kinds,
+        layout,
+        priors,
+        first,
+        plain_priors,
     )
     plain = [Term(None, None, (), False, True)] * len(priors)
     return assemble(function, terms + plain, rows + sum(own.offset.size for own in priors), values)

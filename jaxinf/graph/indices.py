@@ -17,10 +17,12 @@ TRACED = (
 class Indices(Mapping[Any, np.ndarray]):
     """Read-only integer arrays by key. They can be hashed, and so stay on the host under `jit`."""
 
-    def __init__(self, arrays: Mapping[Any, Any], name: str) -> None:
-        self._arrays = {key: _as_integers(value, f"{name}[{key!r}]") for key, value in arrays.items()}
+    def __init__(self, arrays: Mapping[Any, Any], name: str, shape: tuple[int, ...] = (-1,)) -> None:
+        self._arrays = {
+            key: _as_integers(value, f"{name}[{key!r}]").reshape(shape) for key, value in arrays.items()
+        }
         self._digest = tuple(
-            (key, hashlib.sha256(array.data).digest()) for key, array in self._arrays.items()
+            (key, array.shape, hashlib.sha256(array.data).digest()) for key, array in self._arrays.items()
         )
 
     def __getitem__(self, key: Any) -> np.ndarray:

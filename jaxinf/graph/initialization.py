@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxinf._core.arguments import float_dtype
 from jaxinf._core.manifold import Manifold
-from jaxinf.graph.model import Factor, Graph
+from jaxinf.graph.model import Factor, Graph, MarginalPrior
 from jaxinf.graph.on_host import information_of, joined_poses, split_poses
 from jaxinf.graph.topology import topology_of
 from jaxinf.lie import SE2, SE3, errors
@@ -28,6 +28,7 @@ def initialize(graph: Graph, values: Mapping[str, Any]) -> dict[str, Any]:
     those, the positions of poses and of point landmarks are a linear problem too. It uses the `between`,
     `prior`, `point` and `bearing_range` factors that are not masked, with their weights but not their losses.
     Fixed variables keep their values, and so does the first variable of each part that nothing else holds.
+    So do the variables of a `MarginalPrior`, which is valid only near where they are.
 
     It runs on the host, so call it outside of `jit`, `vmap` and `grad`. A solution has no derivative with
     respect to its start.
@@ -57,9 +58,17 @@ def initialize(graph: Graph, values: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("initialize runs on the host: call it outside of jit, vmap and grad")
     start = dict(stacks)
     for group in groups:
-        start |= _chordal(graph, stacks, group)
+        start |= _chordal(_with_priors_as_fixed(graph), stacks, group)
     cost = float(graph.cost(start))
     return start if np.isfinite(cost) and not float(given_cost) <= cost else dict(values)
+
+
+def _with_priors_as_fixed(graph: Graph) -> Graph:
+    fixed = dict(graph.fixed)
+    for prior in graph.factors.values():
+        if isinstance(prior, MarginalPrior):
+            fixed |= {kind: np.union1d(fixed.get(kind, own), own) for kind, own in prior.variables.items()}
+    return Graph({name: own for name, own in graph.factors.items() if isinstance(own, Factor)}, fixed)
 
 
 class _Nodes(NamedTuple):

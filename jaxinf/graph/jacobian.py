@@ -37,8 +37,8 @@ def linearize(problem: Problem, point: Array, change: Change) -> tuple[list[Arra
             pairs.append(_linearize_stack(stack, term, values, change))
         else:
             pairs.append(_linearize_elsewhere(stack, term, values, first, change))
-    for priors in function.priors:
-        pairs.append((priors(values), [priors.jacobian(values) if function.first is None else priors.root]))
+    for priors, matrix in zip(function.priors, function.prior_jacobians(values), strict=True):
+        pairs.append((priors(values), [matrix]))
     return [residuals for residuals, _ in pairs], [blocks for _, blocks in pairs]
 
 

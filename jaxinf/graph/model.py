@@ -82,6 +82,43 @@ class Factor:
 
 
 @record
+class MarginalPrior:
+    """A stack of N priors that `marginalize` left, each with the residual `root @ steps + offset`.
+
+    The steps lead from `points` to the variables: kind after kind in sorted order, then variable after
+    variable. The information matrix is rootᵀroot, and may be singular.
+
+    Attributes:
+        variables: For each kind, indices of shape (N, count). A prior on fewer variables than that repeats
+            one, with columns of zeros.
+        points: For each kind, the linearisation points, as a stack of shape (N, count).
+        root: Shape (N, rows, coordinates). Its last row is zero, so the last offset is a constant of the
+            cost.
+        offset: Shape (N, rows).
+        first_estimates: Whether every factor takes its Jacobians at `points`, in the variables that these
+            priors have information on.
+        is_anchored: Whether a fixed variable, or a factor on a single variable, went into each of them.
+    """
+
+    variables: Any = static()
+    points: dict[str, Any]
+    root: Array
+    offset: Array
+    first_estimates: bool = static(default=True)
+    is_anchored: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.variables, Indices):
+            flat = {kind: np.ravel(indices) for kind, indices in sorted(self.variables.items())}
+            object.__setattr__(self, "variables", Indices(flat, "variables", (self.size, -1)))
+
+    @property
+    def size(self) -> int:
+        """N."""
+        return len(self.offset)
+
+
+@record
 class Graph:
     """Factors on variables that are stacked by kind. The values of the variables are kept apart from it.
 
@@ -89,9 +126,10 @@ class Graph:
     n.
 
     Attributes:
-        factors: A dict of `Factor`s by name. A list is taken as a dict by position.
+        factors: A dict of `Factor`s and `MarginalPrior`s by name. A list is taken as a dict by position.
         fixed: For some kinds, the indices of variables that keep their values.
-        ids: For some kinds, the number by which a file knows each variable.
+        ids: For some kinds, the number by which a file knows each variable, or which it had before
+            `marginalize` renumbered it.
 
     Example:
         >>> import jaxinf as ji
@@ -107,12 +145,12 @@ class Graph:
     ids: Any = static(default=None)
 
     def __post_init__(self) -> None:
-        factors = [self.factors] if isinstance(self.factors, Factor) else self.factors
+        factors = [self.factors] if isinstance(self.factors, Factor | MarginalPrior) else self.factors
         factors = dict(factors) if isinstance(factors, Mapping) else dict(enumerate(factors))
         for name, factor in factors.items():
-            if not isinstance(factor, Factor):
+            if not isinstance(factor, Factor | MarginalPrior):
                 raise ValueError(f"factors[{name!r}] is of type {type(factor).__name__}: expected a Factor")
-            if factor.traced is not None:
+            if isinstance(factor, Factor) and factor.traced is not None:
                 raise ValueError(f"variables of factors[{name!r}] {TRACED}")
         object.__setattr__(self, "factors", factors)
         for name in "fixed", "ids":

@@ -5,13 +5,16 @@ plus that of the modes U which move Vᵀx at the least cost. With the softest di
 is good enough for the first part, and J U gives the second. Everything is in units of the column norms.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.maths import divide_or_zero, einsum, matmul, sqrt_or_zero
 from jaxinf._core.members import rarely
+from jaxinf.graph.elimination import Elimination, Factored
 from jaxinf.graph.jacobian import Jacobian
 from jaxinf.linalg.conjugate_gradients import Operator
 from jaxinf.linalg.qr import length
@@ -36,6 +39,21 @@ class SoftModes(NamedTuple):
     is_reliable: Array
 
 
+def least_jitter(
+    elimination: Elimination, factorize: Callable[[Array], Factored], norms: Vector
+) -> tuple[Array, Factored]:
+    """A multiple of the identity, a quarter of which outweighs rounding; and the factor with that quarter."""
+
+    def retry(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
+        factored = factorize(carry[0])
+        fails = ~jnp.all(jnp.isfinite(elimination.solve(factored, jnp.ones_like(norms))))
+        return 4 * carry[0], factored, fails & (4 * carry[0] < 1e-3)
+
+    least = jnp.full((), 2 * jnp.finfo(norms.dtype).eps, norms.dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(factorize, least))
+    return lax.while_loop(lambda carry: carry[2], retry, (least, blank, jnp.bool_(True)))[:2]
+
+
 def find(jacobian: Jacobian, solve: Operator, jitter: Array, norms: Vector) -> SoftModes:
     """`solve` applies a factor of JᵀJ plus at most `jitter`."""
     rows, places = jnp.zeros((MOST_MODES, len(norms)), norms.dtype), jnp.arange(len(norms), dtype=jnp.uint32)
@@ -47,7 +65,7 @@ def find(jacobian: Jacobian, solve: Operator, jitter: Array, norms: Vector) -> S
             direction = divide_or_zero(pair[1], length(pair[1]))
             return direction, given(solve, root)(direction)
 
-        probe = _scrambled(places * MOST_MODES + count.astype(jnp.uint32)).astype(norms.dtype)
+        probe = scrambled(places * MOST_MODES + count.astype(jnp.uint32)).astype(norms.dtype)
         direction, image = lax.fori_loop(0, 3, sharpen, (probe, probe))
         softness = jitter * jnp.sum(direction * image)
         is_soft = softness > SOFT
@@ -89,7 +107,7 @@ def _explained(direction: Vector, image: Vector) -> Vector:
     return divide_or_zero(image, sqrt_or_zero(jnp.sum(direction * image)))
 
 
-def _scrambled(integers: Array) -> Array:
+def scrambled(integers: Array) -> Array:
     """Numbers around zero that follow no pattern of a graph. `jax.random` takes longer to compile."""
     for _ in range(3):
         integers = (integers ^ (integers >> 15)) * jnp.uint32(2654435769) + 1
@@ -136,10 +154,15 @@ def _measured(
 
 def _weakest(jacobian: Jacobian) -> Vector:
     """For each coordinate, the least effect that it has on a factor which it affects at all."""
-    dtype = jacobian.blocks[0][0].dtype
+    dtype = jacobian.dtype
     least = {kind.name: jnp.ones((kind.length, kind.tangent_size), dtype) for kind in jacobian.kinds}
     for stack in jacobian.by_stack():
         for kind, indices, block in stack:
             effects = jnp.max(jnp.abs(block), axis=1)
             least[kind] = least[kind].at[indices].min(jnp.where(effects > 0, effects, 1))
-    return ravel(least)
+    weakest = ravel(least)
+    for columns, matrix in jacobian.priors:
+        effects = jnp.max(jnp.abs(matrix), axis=1)
+        effects = jnp.where(effects > 0, effects, 1)
+        weakest = jnp.minimum(weakest, effects[0]) if columns is None else weakest.at[columns].min(effects)
+    return weakest

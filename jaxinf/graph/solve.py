@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinf._core.status import Check
+from jaxinf.graph.first_estimates import FirstEstimateSolver
 from jaxinf.graph.formulation import Residuals, run
+from jaxinf.graph.marginal_priors import has_first_estimates
 from jaxinf.graph.model import Graph
 from jaxinf.graph.solvers import solver_for
 from jaxinf.graph.stopping import ByCost
@@ -35,6 +37,9 @@ def solve(
     `x` and `cost` have exact derivatives with respect to the factors' data, args, weights and losses,
     whatever their residuals close over, and the values of fixed variables.
 
+    Where a `MarginalPrior` has first estimates, the solve ends where the residuals are orthogonal to the
+    Jacobian at those estimates. That is the minimum only as long as the variables stay near them.
+
     Args:
         graph: The factors.
         values: A dict from each kind of variable to its stack. `x` is a dict like it.
@@ -60,7 +65,12 @@ def solve(
     topology, stacks = topology_of(graph, values)
     if not allow_disconnected:
         topology.expect_connected()
-    solver = solver_for(linear_solver, topology)
+    solver = solver_for(linear_solver, topology, has_first_estimates(graph))
+    if isinstance(solver, FirstEstimateSolver) and getattr(method, "geodesic", False):
+        raise ValueError(
+            "geodesic=True needs the residuals' own Jacobian, and this graph has first-estimate Jacobians: "
+            "use another method, or marginalize with first_estimates=False"
+        )
     options = checked_options(Objective(), method, solver, tolerance, max_iterations, False, history)
     return run(_solve, graph, topology, stacks, (options, topology.roles))
 

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxinf._core.records import record, static
-from jaxinf.graph.elimination import elimination_for
+from jaxinf.graph.dense import DenseElimination
+from jaxinf.graph.elimination import elimination_for, splits_priors
+from jaxinf.graph.first_estimates import FirstEstimateSolver
 from jaxinf.graph.schur import pair_count
 from jaxinf.graph.system import GraphSolver
 from jaxinf.graph.topology import Topology
@@ -35,10 +37,10 @@ class Schur:
     reduced: Any = SparseCholesky()
 
 
-def solver_for(choice: Any, topology: Topology) -> LinearSolver:
+def solver_for(choice: Any, topology: Topology, has_first_estimates: bool = False) -> LinearSolver:
     """The solver that `linear_solver=` names, or for None the one that suits the structure."""
     if isinstance(choice, Dense):
-        return choice
+        return _dense_with_first_estimates(choice, topology) if has_first_estimates else choice
     if choice is None:
         choice = Schur() if _suits_schur(topology) else SparseCholesky()
     landmarks, reduced = None, choice
@@ -55,12 +57,26 @@ def solver_for(choice: Any, topology: Topology) -> LinearSolver:
             f"linear_solver is {choice!r}: expected SparseCholesky(), Schur(), ConjugateGradients() or "
             "Dense()"
         )
-    has_gauge = bool(topology.loose_parts)
+    has_gauge, solver = (
+        bool(topology.loose_parts),
+        FirstEstimateSolver if has_first_estimates else GraphSolver,
+    )
     if isinstance(reduced, SparseCholesky):
-        return GraphSolver(elimination_for(topology, landmarks, True), has_gauge, None)
+        return solver(elimination_for(topology, landmarks, True), has_gauge, None)
     if reduced.preconditioner is not None:
         raise ValueError("a graph is preconditioned by its diagonal blocks: leave out preconditioner=")
-    return GraphSolver(elimination_for(topology, landmarks, False), has_gauge, reduced.max_iterations)
+    return solver(elimination_for(topology, landmarks, False), has_gauge, reduced.max_iterations)
+
+
+def _dense_with_first_estimates(choice: Dense, topology: Topology) -> LinearSolver:
+    """`Dense` itself would differentiate the residuals where they are."""
+    columns = sum(kind.length * kind.tangent_size for kind in topology.kinds.values())
+    if 2 * columns**2 > choice.max_entries:
+        raise ValueError(
+            f"a dense matrix of {columns:,} parameters, with its factor, has over {choice.max_entries:,} "
+            "entries: use linear_solver=SparseCholesky(), or raise Dense(max_entries=)"
+        )
+    return FirstEstimateSolver(DenseElimination(), bool(topology.loose_parts), None)
 
 
 def _landmark_kinds(topology: Topology) -> list[str]:
@@ -76,6 +92,8 @@ def _landmark_kinds(topology: Topology) -> list[str]:
 
 def _suits_schur(topology: Topology) -> bool:
     for name in _landmark_kinds(topology)[:1]:
+        if splits_priors(topology, name):
+            return False
         seen = np.concatenate(
             [indices for slots in topology.slots for kind, indices in slots if kind == name]
         )

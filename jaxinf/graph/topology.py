@@ -12,7 +12,7 @@ import numpy as np
 from jaxinf._core.arguments import as_array
 from jaxinf._core.manifold import Manifold
 from jaxinf.graph.indices import Indices, within
-from jaxinf.graph.model import Graph
+from jaxinf.graph.model import Factor, Graph, MarginalPrior
 
 CACHED_STRUCTURES = 16
 MOST_PARTS_NAMED = 6
@@ -26,11 +26,24 @@ class Kind(NamedTuple):
     tangent_size: int
 
 
+class PriorStructure(NamedTuple):
+    """Where a stack of `MarginalPrior`s lies."""
+
+    name: Any
+    variables: Any  # for each kind, indices of shape (N, count)
+    size: int
+    is_anchored: bool
+
+
 class Topology:
     """The structure of a graph with its values. Kinds are in sorted order, as JAX lays out a dict."""
 
     def __init__(
-        self, kinds: tuple[Kind, ...], slots: tuple[tuple[Any, Indices], ...], fixed: Indices
+        self,
+        kinds: tuple[Kind, ...],
+        slots: tuple[tuple[Any, Indices], ...],
+        fixed: Indices,
+        priors: tuple[PriorStructure, ...] = (),
     ) -> None:
         self.kinds = {kind.name: kind for kind in kinds}
         self.names = [name for name, _ in slots]
@@ -51,6 +64,18 @@ class Topology:
             any(a == b and bool(np.any(i == j)) for (a, i), (b, j) in itertools.combinations(own, 2))
             for own in self.slots
         ]
+        self.priors = [prior._replace(variables=self._variables_of(prior)) for prior in priors]
+
+    def _variables_of(self, prior: PriorStructure) -> dict[str, np.ndarray]:
+        if not prior.variables:  # It is a constant, and any variable stands in with columns of zeros.
+            names = [name for name, kind in self.kinds.items() if kind.length]
+            if not names:
+                raise ValueError("values holds no variables: expected at least one")
+            return {names[0]: np.zeros((prior.size, 1), np.int32)}
+        return {
+            kind: self.checked(kind, indices.ravel(), f"factors[{prior.name!r}]").reshape(indices.shape)
+            for kind, indices in prior.variables.items()
+        }
 
     def checked(self, kind: str, indices: np.ndarray, name: str) -> np.ndarray:
         """The indices as they address a stack. Raises `ValueError` if they do not."""
@@ -70,6 +95,11 @@ class Topology:
         return to_device(([[indices for _, indices in slots] for slots in self.slots], self.fixed))
 
     @functools.cached_property
+    def priors_on_device(self) -> list[dict[str, jax.Array]]:
+        """The indices of each prior's variables."""
+        return to_device([prior.variables for prior in self.priors])
+
+    @functools.cached_property
     def roles(self) -> tuple[jax.Array, jax.Array]:
         """For each coordinate: whether its variable has a factor to itself; whether it may be a landmark.
 
@@ -82,6 +112,11 @@ class Topology:
             for kind, indices in slots:
                 has_prior[kind][indices] |= len(slots) == 1
                 is_landmark[kind][indices] &= kinds.count(kind) == 1
+        for prior in self.priors:
+            is_single = sum(indices.shape[1] for indices in prior.variables.values()) == 1
+            for kind, indices in prior.variables.items():
+                has_prior[kind][indices] |= is_single and prior.is_anchored
+                is_landmark[kind][indices] &= indices.shape[1] == 1
 
         def by_coordinate(role: dict[str, np.ndarray]) -> np.ndarray:
             return np.concatenate([role[name].repeat(kind.tangent_size) for name, kind in self.kinds.items()])
@@ -99,6 +134,10 @@ class Topology:
             nodes = [offsets[kind] + indices for kind, indices in slots]
             # Node `count` stands for the ground.
             links += [np.stack([nodes[0], other]) for other in nodes[1:] or [np.full_like(nodes[0], count)]]
+        for prior in self.priors:
+            members = np.hstack([offsets[kind] + indices for kind, indices in prior.variables.items()])
+            hubs = np.broadcast_to(count if prior.is_anchored else members[:, :1], members.shape)
+            links.append(np.stack([members.ravel(), hubs.ravel()]))
         for kind, is_fixed in self.fixed.items():
             held = offsets[kind] + np.flatnonzero(is_fixed)
             links.append(np.stack([held, np.full_like(held, count)]))
@@ -126,6 +165,7 @@ class Topology:
         if not parts or self.part_count == 1:
             return
         has_ground = any(len(slots) == 1 for slots in self.slots) or any(map(np.any, self.fixed.values()))
+        has_ground |= any(prior.is_anchored for prior in self.priors)
         described = "; ".join(map(_described, parts if has_ground else parts[1:]))
         raise ValueError(
             f"nothing ties these variables to the rest of the graph: {described}. Add factors or fix one "
@@ -158,10 +198,16 @@ def topology_of(graph: Graph, values: Any) -> tuple[Topology, dict[str, Any]]:
         kind: stack if isinstance(stack, Manifold) else as_array(stack, f"values[{kind!r}]")
         for kind, stack in sorted(values.items())
     }
-    slots = tuple((name, factor.variables) for name, factor in graph.factors.items() if factor.size)
-    if not slots:
+    present = [(name, factor) for name, factor in graph.factors.items() if factor.size]
+    slots = tuple((name, factor.variables) for name, factor in present if isinstance(factor, Factor))
+    priors = tuple(
+        PriorStructure(name, prior.variables, prior.size, prior.is_anchored and bool(prior.variables))
+        for name, prior in present
+        if isinstance(prior, MarginalPrior)
+    )
+    if not present:
         raise ValueError("graph has no factors: expected at least one")
-    return _cached(tuple(kind_of(*item) for item in stacks.items()), slots, graph.fixed), stacks
+    return _cached(tuple(kind_of(*item) for item in stacks.items()), slots, graph.fixed, priors), stacks
 
 
 _cached = functools.lru_cache(CACHED_STRUCTURES)(Topology)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxinf._core.arguments import as_array, expect_shape
-from jaxinf.graph import Factor, Graph
+from jaxinf.graph import Factor, Graph, MarginalPrior
 from jaxinf.graph.indices import within
 from jaxinf.lie.group import LieGroup
 
@@ -27,6 +27,11 @@ def plain_factors(
     """Each factor with its label. It has one of these residuals, and nothing that changes its cost."""
     for name, factor in graph.factors.items():
         label = f"factors[{name!r}]"
+        if isinstance(factor, MarginalPrior):
+            raise ValueError(
+                f"{label} is a prior from marginalize, which a {format_name} file cannot hold: write the "
+                "graph as it was before"
+            )
         if factor.residual not in residuals or factor.args:
             residual = getattr(factor.residual, "__name__", type(factor.residual).__name__)
             raise ValueError(
