@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.rules import with_its_rule
 from jaxinf.emissions import Evidence
 from jaxinf.hmm import forward_backward, multilinear
 from jaxinf.hmm.chain import Chain, as_chain
@@ -29,8 +30,8 @@ def differentiable(values: Routine, same_values: Callable[[Chain], Any]) -> Rout
     @routine.defjvp
     def rule(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Any, Any]:
         (chain,), (tangent,) = primals, tangents
-        value, rest = routine(chain)
-        score = rest if routine is _scored else _scored(chain)[1]
+        value, rest = with_its_rule(routine, chain)
+        score = rest if routine is _scored else with_its_rule(_scored, chain)[1]
         finite = jnp.isfinite(value)
 
         def unless_failed(chain: Chain) -> Any:
@@ -75,7 +76,7 @@ def _with_score_rule(primals: tuple[Array, Chain], tangents: tuple[Array, Chain]
 
 
 def _value_and_change(chain: Chain, tangent: Chain) -> tuple[Array, Array]:
-    value, score = _scored(chain)
+    value, score = with_its_rule(_scored, chain)
     return value, _along(score, tangent, jnp.isfinite(value))
 
 

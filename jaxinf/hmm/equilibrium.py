@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from jaxinf._core.arguments import float_dtype
 from jaxinf._core.loop import at
 from jaxinf._core.maths import einsum, select
+from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.emissions.probabilities import is_zero
 from jaxinf.hmm.numbers import Scaled, Wide
@@ -87,7 +88,7 @@ def equilibrium(matrix: Float[Array, "state state"]) -> Float[Array, " state"]:
 @equilibrium.defjvp
 def _equilibrium_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # Solving for the derivative would subtract. Keeping likely states longest keeps floats in range.
-    probs = equilibrium(*primals)
+    probs = with_its_rule(equilibrium, *primals)
     order = jnp.argsort(-lax.stop_gradient(probs))
     return probs, jax.jvp(lambda matrix: _eliminated(Scaled, matrix, order), primals, tangents)[1]
 

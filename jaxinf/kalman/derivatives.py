@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.maths import select
+from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Status
 from jaxinf.kalman import tangent_diffuse
 from jaxinf.kalman.model import Problem
@@ -31,14 +32,14 @@ def infer(task: Task, problem: Problem) -> Outcome:
 
 def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
     (problem,), (direction,) = primals, tangents
-    log_likelihood, status, gradient, _ = score = infer("score", problem)
+    log_likelihood, status, gradient, _ = score = with_its_rule(functools.partial(infer, "score"), problem)
     change = _inner_product(gradient, _used_part(direction, problem, status))
     no_tangent: Any = np.zeros((), jax.dtypes.float0)
     if task == "likelihood":
         return Outcome(log_likelihood, status, None), Outcome(change, no_tangent, None)
 
     # A caller that differentiates only the likelihood, or only the moments, pays for only that.
-    outcome = score if task == "score" else infer(task, problem)
+    outcome = score if task == "score" else with_its_rule(functools.partial(infer, task), problem)
     guide = run("guide", lax.stop_gradient(problem)).values
 
     def twin(problem: Problem) -> Any:

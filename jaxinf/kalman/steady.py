@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from jaxinf._core.maths import constant_unless, nan_unless, select
 from jaxinf._core.records import record
+from jaxinf._core.rules import with_its_rule
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.gaussian import Gaussian, LinearGaussian
@@ -202,7 +203,7 @@ def _implicit(system: _System, cov: Array, gain: Array) -> Array:
 @_implicit.defjvp
 def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     system, _, stable = primals
-    cov = _implicit(*primals)
+    cov = with_its_rule(_implicit, *primals)
     gain = stable + change(_conditioned(system, cov, stable)[0])
     # The gain is the best, so a change of it changes nothing.
     source = jax.jvp(lambda s: _sandwich(s.f, _filtered(s, cov, gain)) + s.q, (system,), tangents[:1])[1]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.maths import matmul
+from jaxinf._core.rules import with_its_rule
 from jaxinf.learning.curvature import curvature_at
 from jaxinf.learning.descent import Objective
 from jaxinf.learning.family import Problem
@@ -44,7 +45,7 @@ def _maximum_rule(
             log_likelihood = p.log_likelihood(p.model)
             return Maximum(p.model, log_likelihood, log_likelihood + p.log_prior(p.model))
 
-        return as_function_of(*primals), jax.jvp(evaluated, (problem,), (direction,))[1]
+        return with_its_rule(as_function_of, *primals), jax.jvp(evaluated, (problem,), (direction,))[1]
 
     centre = Objective(problem).coordinates.point(maximum.model)
     step, moved = jax.jvp(lambda p: step_to_maximum(p, centre), (problem,), (direction,))
@@ -56,7 +57,7 @@ def _maximum_rule(
     model, log_prior = jax.jvp(with_prior, (problem, step), (direction, moved))[1]
     # The objective is level in what is learnt, so its own derivative needs no Hessian.
     objective = jax.jvp(lambda p: Objective(p).value(centre, step), (problem,), (direction,))[1]
-    return as_function_of(*primals), Maximum(model, objective - log_prior, objective)
+    return with_its_rule(as_function_of, *primals), Maximum(model, objective - log_prior, objective)
 
 
 @jax.custom_jvp
@@ -67,7 +68,7 @@ def step_to_maximum(problem: Problem, centre: Array) -> Array:
 
 @step_to_maximum.defjvp
 def _step_rule(primals: tuple[Problem, Array], tangents: tuple[Problem, Array]) -> tuple[Array, Array]:
-    (problem, centre), step = primals, step_to_maximum(*primals)
+    (problem, centre), step = primals, with_its_rule(step_to_maximum, *primals)
     centre = lax.stop_gradient(centre)
     curvature = curvature_at(Objective(problem), centre, step)
     tilt = jax.jvp(lambda p: Objective(p)(centre, step).gradient, (problem,), tangents[:1])[1]

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.rules import with_its_rule
 
 
 def rank_tolerance(dtype: np.dtype) -> float:
@@ -47,7 +48,7 @@ def _compressed(rows: Array) -> Array:
 
 @_compressed.defjvp
 def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    basis, root = _decomposed(*primals)
+    basis, root = with_its_rule(_decomposed, *primals)
     return root, einsum("ki,kj->ij", basis, *tangents)
 
 
@@ -59,7 +60,7 @@ def _decomposed(rows: Array) -> tuple[Array, Array]:
 @_decomposed.defjvp
 def _decomposed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     """Only second derivatives need this. The basis follows the columns without turning within their span."""
-    (basis, root), (change,) = _decomposed(*primals), tangents
+    (basis, root), (change,) = with_its_rule(_decomposed, *primals), tangents
     inside = einsum("ki,kj->ij", basis, change)
     units = divide_or_zero(1, column_lengths(root))
     # An exact fit makes b depend on A, and a change of b alone must then not turn the basis.
@@ -103,7 +104,7 @@ def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
 @_marginalized.defjvp
 def _marginalized_rule(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
     rows, is_removed = primals
-    rest, is_pivot = _marginalized(rows, is_removed)
+    rest, is_pivot = with_its_rule(_marginalized, rows, is_removed)
     units = jnp.where(is_pivot, divide_or_zero(1, column_lengths(rows)), 0)
 
     def projected(rows: Array) -> Array:

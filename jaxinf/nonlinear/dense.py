@@ -11,6 +11,7 @@ from jaxinf._core.kernel import tuned
 from jaxinf._core.maths import divide_or_zero, einsum, matmul
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
+from jaxinf._core.rules import with_its_rule
 from jaxinf.linalg.matrix import product
 from jaxinf.linalg.qr import is_small
 from jaxinf.linalg.semidefinite import solve_semidefinite
@@ -77,7 +78,7 @@ class Dense(LinearSolver):
         # orthonormal it is the identity plus a second-order term. Any constant W gives the same dx.
         basis, floor = lax.stop_gradient(summary).whitening_basis(free)
         # On a CPU a batch goes member by member, to stay in cache. That saves a quarter of a gradient's time.
-        orthonormal, residual, bent = tuned(_local_model, _local_model)(problem, x, basis)
+        orthonormal, residual, bent = with_its_rule(tuned(_local_model, _local_model), problem, x, basis)
         hessian = einsum("ik,jk->ij", orthonormal, orthonormal) + product(bent, basis.T)
 
         def change(residual_change: Array, turn: Vector) -> Vector:

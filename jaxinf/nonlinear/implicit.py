@@ -13,6 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxinf._core.maths import constant_unless
+from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Status
 from jaxinf.nonlinear.minimize import Minimum, minimize
 from jaxinf.nonlinear.problem import Problem, Vector, pull_back
@@ -28,7 +29,7 @@ def differentiable_minimum(problem: Problem, x0: Vector, settings: Settings) -> 
 
 def _rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Minimum, Minimum]:
     problem, _, settings = primals
-    minimum = differentiable_minimum(*primals)
+    minimum = with_its_rule(differentiable_minimum, *primals)
     changes = jax.tree.map(lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), minimum)
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
     if not moving:
