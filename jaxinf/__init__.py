@@ -7,7 +7,16 @@ from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.fitting import fit, initialize
-from jaxinf.gaussian import Covariance, Gaussian, Information, LinearGaussian, StandardDeviation, TimeVarying
+from jaxinf.gaussian import (
+    Covariance,
+    Gaussian,
+    Information,
+    InformationGaussian,
+    InformationNullSpace,
+    LinearGaussian,
+    StandardDeviation,
+    TimeVarying,
+)
 from jaxinf.graph import solve
 from jaxinf.hmm import HMM, Banded, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import (
@@ -109,6 +118,8 @@ __all__ = [
     "Information",
     "InformationFilter",
     "InformationFiltered",
+    "InformationGaussian",
+    "InformationNullSpace",
     "Innovations",
     "LevenbergMarquardt",
     "LinearGaussian",

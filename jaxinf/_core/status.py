@@ -65,6 +65,15 @@ class Status(enum.IntEnum):
     INVALID_ID = 42, "the id of a new variable is negative, too large, or in the window already"
     INVALID_VALUES = 43, "a variable, or a factor's data, residual or Jacobian, is NaN or infinite"
 
+    INVALID_INFORMATION = 60, "the information form has a NaN or infinite entry, or an asymmetric matrix"
+    INDEFINITE_INFORMATION = 61, "the information matrix is not positive semidefinite"
+    UNBOUNDED_DENSITY = 62, "the information vector is outside the matrix's range, at this dtype's precision"
+    IMPROPER_DENSITY = 63, "the information matrix is singular, so the density cannot be normalised"
+    INVALID_COVARIANCE = 64, "cov is not finite, symmetric and positive semidefinite"
+    SINGULAR_COVARIANCE = 65, "cov is singular, and what is known exactly has no information form"
+    INVALID_COORDINATES = 66, "a coordinate is out of range, or is named twice"
+    FAINT_INFORMATION = 67, "a removed direction matters, but is too faint for the dtype to resolve"
+
 
 class InferenceError(RuntimeError):
     """Raised by `raise_if_failed`."""
