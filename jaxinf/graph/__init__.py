@@ -2,6 +2,7 @@
 
 from jaxinf.graph.covariance import covariance
 from jaxinf.graph.factors import bal_reprojection, bearing_range, between, point, prior, reprojection
+from jaxinf.graph.incremental import Incremental
 from jaxinf.graph.initialization import initialize
 from jaxinf.graph.marginalization import marginalize
 from jaxinf.graph.model import Factor, Graph, MarginalPrior
@@ -14,6 +15,7 @@ from jaxinf.graph.window import Window
 __all__ = [
     "Factor",
     "Graph",
+    "Incremental",
     "MarginalPrior",
     "NullSpace",
     "Schur",

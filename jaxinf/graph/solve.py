@@ -13,7 +13,7 @@ from jaxinf.graph.formulation import Residuals, run
 from jaxinf.graph.marginal_priors import has_first_estimates
 from jaxinf.graph.model import Graph
 from jaxinf.graph.solvers import solver_for
-from jaxinf.graph.stopping import ByCost
+from jaxinf.graph.stopping import ByCost, default_tolerance
 from jaxinf.graph.topology import topology_of
 from jaxinf.nonlinear.formulation import Objective
 from jaxinf.nonlinear.problem import Problem
@@ -91,7 +91,7 @@ def solve_graph(
     roles: tuple[Array, Array],
 ) -> Solution:
     """Solve a problem that `problem_of` made. `roles` are as `Topology.roles` gives them."""
-    default = 1e-8 if jnp.finfo(start.dtype).bits > 32 else 1e-4
+    default = default_tolerance(start.dtype)
     tolerance = jnp.asarray(default if options.tolerance is None else options.tolerance, start.dtype)
     has_prior, is_landmark = roles
     has_loss = any(term.loss is not None for term in problem.terms)

@@ -1,6 +1,6 @@
 """When to stop a graph's solve."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -119,9 +119,7 @@ class ByCost(Stopping):
         The rounding error of one tight prior would pass for the noise of the whole graph.
         """
         effects = jnp.abs(x) * system.sensitivity()
-        # Sorting all of them would take longer than a step. The golden ratio falls in with no block size.
-        spread = (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * len(x)).astype(np.int32)
-        chosen = slice(None) if len(x) <= SAMPLE_SIZE else spread
+        chosen = self._sample(len(x))
         unheld = jnp.where(self.has_prior[chosen], 0, effects[chosen])
         sample = jnp.where(jnp.any(unheld > 0), unheld, effects[chosen])
         ordinary = jnp.minimum(effects, -STIFF * jnp.sort(-sample)[jnp.sum(sample > 0) // 2])
@@ -129,6 +127,20 @@ class ByCost(Stopping):
             1 + 3 * safe_length(own) for own in (ordinary, jnp.where(self.has_prior, ordinary, effects))
         )
         return jnp.minimum(jnp.finfo(x.dtype).eps * plain, rounding(x, system)), linked / plain
+
+    def _sample(self, size: int) -> Any:
+        # Sorting all the coordinates would take longer than a step.
+        return slice(None) if size <= SAMPLE_SIZE else spread_over(size)
+
+
+def spread_over(size: int) -> np.ndarray:
+    """A sample of the numbers below `size`. The golden ratio falls in with no block size."""
+    return (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * size).astype(np.int32)
+
+
+def default_tolerance(dtype: jnp.dtype) -> float:
+    """The part of the residual's norm that a further step may still remove."""
+    return 1e-8 if jnp.finfo(dtype).bits > 32 else 1e-4
 
 
 def _attainable(x: Vector, system: System, step: Vector) -> Array:

@@ -166,14 +166,16 @@ class Topology:
             return
         has_ground = any(len(slots) == 1 for slots in self.slots) or any(map(np.any, self.fixed.values()))
         has_ground |= any(prior.is_anchored for prior in self.priors)
-        described = "; ".join(map(_described, parts if has_ground else parts[1:]))
+        names = "; ".join(map(described, parts if has_ground else parts[1:]))
         raise ValueError(
-            f"nothing ties these variables to the rest of the graph: {described}. Add factors or fix one "
+            f"nothing ties these variables to the rest of the graph: {names}. Add factors or fix one "
             "variable of each part, or pass allow_disconnected=True to leave each part where it settles"
         )
 
 
-def _described(part: dict[str, np.ndarray]) -> str:
+def described(part: dict[str, np.ndarray]) -> str:
+    """The variables of a loose part, for a message."""
+
     def listed(kind: str, indices: np.ndarray) -> str:
         return f"{kind}[{', '.join(map(str, indices[:5]))}{', …' if len(indices) > 5 else ''}]"
 

@@ -2,6 +2,7 @@
 
 from jaxinf.linalg.sparse.analysis import analyze
 from jaxinf.linalg.sparse.cholesky import factorize, inverse_diagonal, solve
+from jaxinf.linalg.sparse.growing import GrowingPattern, Room
 from jaxinf.linalg.sparse.plan import Plan
 
-__all__ = ["Plan", "analyze", "factorize", "inverse_diagonal", "solve"]
+__all__ = ["GrowingPattern", "Plan", "Room", "analyze", "factorize", "inverse_diagonal", "solve"]

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -28,6 +28,15 @@ DENSE_ADVANTAGE = 2
 SLOW_IN_LAPACK = range(128, 1000)
 
 
+class Tree(NamedTuple):
+    """An order of elimination."""
+
+    position: np.ndarray  # of each block
+    parents: list[int]  # of each column
+    heights: list[int]  # each column's number of rows below the diagonal
+    operations: int  # of a factorisation
+
+
 def analyze(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> Plan:
     """Plan the Cholesky factorisation of symmetric matrices of `count` × `count` blocks.
 
@@ -42,25 +51,13 @@ def analyze(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> Pla
     """
     count, size = int(count), int(size)
     rows, columns = _checked(count, rows, columns, size)
-    pairs = np.unique(np.maximum(rows, columns) * count + np.minimum(rows, columns))
-    a, b = np.divmod(pairs, count)
-    position = minimum_degree(count, a, b)
-    parents, heights, operations = _tree(count, position[a], position[b], size)
-
-    order = count * size
-    panels = None
+    tree, order, panels = elimination_tree(count, rows, columns, size), count * size, None
     avoids_lapack = order in SLOW_IN_LAPACK and jax.default_backend() == "cpu"
-    if avoids_lapack or order**3 / 3 > DENSE_ADVANTAGE * operations or order**2 > MAX_ENTRIES:
-        span = max(1, WIDTH // size)
-        owners, levels = group_columns(parents, heights, span)
-        slots = owners * span + ranks(owners) - starts_of(owners, len(levels))[owners]
-        tallest = np.zeros(len(levels), np.int64)
-        np.maximum.at(tallest, owners, heights)
-        _check_cost(int((tallest + span).sum()) * span * size**2, operations)
-        slots = slots[position]
+    if avoids_lapack or order**3 / 3 > DENSE_ADVANTAGE * tree.operations or order**2 > MAX_ENTRIES:
+        slots, levels, span = cut(tree, size)
         panels = _panels(slots, levels, span, slots[rows], slots[columns])
     with jax.ensure_compile_time_eval():
-        return jax.device_put(_built(Plan, rows, columns, panels, count, size))
+        return jax.device_put(built(Plan, rows, columns, panels, count, size))
 
 
 def _checked(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -84,44 +81,68 @@ def _check_cost(entries: int, operations: int) -> None:
         raise ValueError(TOO_FULL)
 
 
-def _tree(count: int, a: np.ndarray, b: np.ndarray, size: int) -> tuple[list[int], list[int], int]:
-    """Each column's parent and number of rows below the diagonal, and the operations of a factorisation."""
+def elimination_tree(count: int, rows: np.ndarray, columns: np.ndarray, size: int) -> Tree:
+    """Order the blocks by minimum degree."""
+    a, b = np.divmod(np.unique(np.maximum(rows, columns) * count + np.minimum(rows, columns)), count)
+    position = minimum_degree(count, a, b)
     parents, heights, entries, operations = [], [], 0, 0
-    for below, parent in patterns(count, 1, a, b):
+    for below, parent in patterns(count, 1, position[a], position[b]):
         parents.append(parent)
         heights.append(len(below))
         entries += (len(below) + 1) * size**2
         operations += (len(below) + 1) ** 2 * size**3
         _check_cost(entries, operations)
-    return parents, heights, operations
+    return Tree(position, parents, heights, operations)
+
+
+def cut(tree: Tree, size: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Cut the tree into panels. Returns the slot of each block, the level of each panel, and the span."""
+    span = span_for(size)
+    owners, levels = group_columns(tree.parents, tree.heights, span)
+    slots = owners * span + ranks(owners) - starts_of(owners, len(levels))[owners]
+    tallest = np.zeros(len(levels), np.int64)
+    np.maximum.at(tallest, owners, tree.heights)
+    _check_cost(int((tallest + span).sum()) * span * size**2, tree.operations)
+    return slots[tree.position], levels, span
+
+
+def span_for(size: int) -> int:
+    """The number of block columns in a panel."""
+    return max(1, WIDTH // size)
+
+
+def tiles_of(count: int, span: int, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`starts`, `rows` and `owners` of `count` panels, whose slots `a` and `b` are joined."""
+    listed, ends = array("i"), [0]
+    for panel, (below, _) in enumerate(patterns(count, span, a, b)):
+        listed.extend([*range(panel * span, (panel + 1) * span), *sorted(below)])
+        ends.append(len(listed))
+    return np.array(ends), np.array(listed, np.int64), np.repeat(np.arange(count), np.diff(ends))
 
 
 def _panels(slots: np.ndarray, levels: np.ndarray, span: int, a: np.ndarray, b: np.ndarray) -> Panels:
     """The tables for blocks in `slots`, joined by edges from slots `a` to `b`, in panels at `levels`."""
-    listed, ends = array("i"), [0]
-    for panel, (below, _) in enumerate(patterns(len(levels), span, a, b)):
-        listed.extend([*range(panel * span, (panel + 1) * span), *sorted(below)])
-        ends.append(len(listed))
-    rows, starts = np.array(listed, np.int64), np.array(ends)
-    owners = np.repeat(np.arange(len(levels)), np.diff(starts))
+    starts, rows, owners = tiles_of(len(levels), span, a, b)
     blocks = np.full(len(levels) * span, len(slots))
     blocks[slots] = np.arange(len(slots))
 
-    edges, links = _edges(rows, owners, span, a, b), _links(starts, rows, owners, span)
+    edges, links = edges_of(rows, owners, span, a, b), links_of(starts, rows, owners, span)
     tables = starts, rows, owners, slots, blocks
-    return _built(Panels, *tables, edges, links, _levels(levels, owners, links))
+    return built(Panels, *tables, edges, links, levels_of(levels, owners, links))
 
 
-def _edges(rows: np.ndarray, owners: np.ndarray, span: int, a: np.ndarray, b: np.ndarray) -> Edges:
+def edges_of(rows: np.ndarray, owners: np.ndarray, span: int, a: np.ndarray, b: np.ndarray) -> Edges:
+    """Where the blocks between slots `a` and `b` go."""
     count, homes = owners[-1] + 1, np.minimum(a, b) // span
     flipped = (a < b) != (a // span == b // span)
     row, column = np.where(flipped, b, a), np.where(flipped, a, b)
     tiles = np.searchsorted(owners * count * span + rows, homes * count * span + row)
     order = np.argsort(tiles, kind="stable")
-    return _built(Edges, starts_of(homes, count), order, tiles[order], column[order] % span, flipped[order])
+    return built(Edges, starts_of(homes, count), order, tiles[order], column[order] % span, flipped[order])
 
 
-def _links(starts: np.ndarray, rows: np.ndarray, owners: np.ndarray, span: int) -> Links:
+def links_of(starts: np.ndarray, rows: np.ndarray, owners: np.ndarray, span: int) -> Links:
+    """The updates between the panels."""
     # A link begins with a run of tiles that have one owner, and rows in the slots of one other panel.
     count, targets = len(starts) - 1, rows // span
     outside = targets != owners
@@ -131,10 +152,12 @@ def _links(starts: np.ndarray, rows: np.ndarray, owners: np.ndarray, span: int) 
     heads[np.cumsum(begins)[outside] - 1, rows[outside] % span] = np.flatnonzero(outside)
     order = np.argsort(targets[first], kind="stable")
     first = first[order]
-    return _built(Links, starts_of(targets[first], count), heads[order], first, starts[owners[first] + 1])
+    return built(Links, starts_of(targets[first], count), heads[order], first, starts[owners[first] + 1])
 
 
-def _levels(levels: np.ndarray, owners: np.ndarray, links: Links) -> Levels:
+def levels_of(levels: np.ndarray, owners: np.ndarray, links: Links) -> Levels:
+    """The schedule for panels at these levels."""
+
     def grouped(level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.argsort(level, kind="stable"), starts_of(level, levels.max() + 1)
 
@@ -142,9 +165,11 @@ def _levels(levels: np.ndarray, owners: np.ndarray, links: Links) -> Levels:
     products = np.concatenate([[0], np.cumsum((links.last - links.first)[order], dtype=np.int64)])
     if products[-1] > MAX_PRODUCTS:
         raise ValueError(TOO_FULL)
-    return _built(Levels, *grouped(levels), *grouped(levels[owners]), order, products, products[starts])
+    return built(Levels, *grouped(levels), *grouped(levels[owners]), order, products, products[starts])
 
 
-def _built(cls: Callable[..., T], *fields: Any) -> T:
+def built(cls: Callable[..., T], *fields: Any) -> T:
     """A record of 32-bit tables, still on the host."""
-    return cls(*(field.astype(np.int32) if isinstance(field, np.ndarray) else field for field in fields))
+    return cls(
+        *(field.astype(np.int32, copy=False) if isinstance(field, np.ndarray) else field for field in fields)
+    )

@@ -59,7 +59,7 @@ def factorize(
         tiles = _over_tiles(panels, level, divide, tiles)
         return _over_products(panels, level, update, tiles)
 
-    return lax.fori_loop(0, _depth(panels), eliminate, _assemble(panels, diagonal, off_diagonal)).reshape(-1)
+    return _over_levels(panels, eliminate, _assemble(panels, diagonal, off_diagonal)).reshape(-1)
 
 
 def solve(panels: Panels, tiles: Tiles, x: Float[Array, "slots size"]) -> Float[Array, "slots size"]:
@@ -90,10 +90,10 @@ def solve(panels: Panels, tiles: Tiles, x: Float[Array, "slots size"]) -> Float[
         return _over_tiles(panels, level, push, divide("nki,nk->ni", level, x))
 
     def backward(step: Array, x: Array) -> Array:
-        level = _depth(panels) - 1 - step
+        level = panels.depth - 1 - step
         return divide("nik,nk->ni", level, _over_tiles(panels, level, pull, x))
 
-    return lax.fori_loop(0, _depth(panels), backward, lax.fori_loop(0, _depth(panels), forward, x))
+    return _over_levels(panels, backward, _over_levels(panels, forward, x))
 
 
 def invert(panels: Panels, tiles: Tiles) -> Tiles:
@@ -128,11 +128,11 @@ def invert(panels: Panels, tiles: Tiles) -> Tiles:
         return z.at[_only((valid & below)[:, None], own)].add(-change, mode="drop")
 
     def descend(step: Array, z: Tiles) -> Tiles:
-        level = _depth(panels) - 1 - step
+        level = panels.depth - 1 - step
         z = _over_products(panels, level, below_diagonal, z)
         return _over_tiles(panels, level, on_diagonal, z)
 
-    return lax.fori_loop(0, _depth(panels), descend, jnp.where(within[:, None, None], u, 0))
+    return _over_levels(panels, descend, jnp.where(within[:, None, None], u, 0))
 
 
 def _assemble(panels: Panels, diagonal: Array, off_diagonal: Array) -> Tiles:
@@ -156,6 +156,10 @@ def _in_batches(start: Array, stop: Array, batch: int, step: Step, state: Array)
         return step(jnp.minimum(index, stop - 1), index < stop, state)
 
     return lax.fori_loop(jnp.int32(0), (stop - start + batch - 1) // batch, run, state)
+
+
+def _over_levels(panels: Panels, step: Callable[[Array, Array], Array], state: Array) -> Array:
+    return lax.fori_loop(0, panels.depth, step, state)
 
 
 def _over_panels(panels: Panels, level: Array, step: Step, state: Array) -> Array:
@@ -197,10 +201,6 @@ def _products(panels: Panels, index: Indices) -> Products:
 
     target, _ = lax.fori_loop(0, len(panels.blocks).bit_length(), halve, (low, high))
     return Products(source, target, links.heads[link], row // panels.span != panel)
-
-
-def _depth(panels: Panels) -> int:
-    return len(panels.levels.panel_starts) - 1
 
 
 def _diagonal_tiles(panels: Panels, panel: Indices) -> Int[Array, "batch span"]:

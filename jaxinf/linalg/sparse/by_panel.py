@@ -21,6 +21,7 @@ from jaxinf.linalg.sparse.plan import Panels, Tiles
 Front = Float[Array, "slots size lanes"]
 
 VECTOR_BYTES = 32
+LARGEST_BLOCK = 15  # beyond it, a product of tiles is a reduction over more entries than a kernel can hold
 
 
 def factorize(
@@ -48,13 +49,13 @@ def factorize(
 
     tiles = jnp.zeros((len(panels.rows) + 1, size, width), diagonal.dtype)
     front = jnp.zeros((len(panels.blocks), size, lanes), diagonal.dtype)
-    return _loop(0, len(panels.starts) - 1, eliminate, (tiles, front))[0].reshape(-1)
+    return _loop(0, panels.count, eliminate, (tiles, front))[0].reshape(-1)
 
 
 def solve(panels: Panels, tiles: Tiles, x: Float[Array, "slots size"]) -> Float[Array, "slots size"]:
     """L⁻ᵀ L⁻¹ x."""
     panels = _unsigned(panels)
-    span, width, count = panels.span, tiles.shape[2], len(panels.starts) - 1
+    span, width, count = panels.span, tiles.shape[2], panels.count
 
     def forward(panel: Array, x: Array) -> Array:
         start, stop = _range(panels.starts, panel)
@@ -86,7 +87,7 @@ def invert(panels: Panels, tiles: Tiles) -> Tiles:
     Z[R, J] = -Z[R, R] L[R, J] Tᵀ and Z[J, J] = T (Tᵀ - L[R, J]ᵀ Z[R, J]).
     """
     panels = _unsigned(panels)
-    span, links, count, (_, size, width) = panels.span, panels.links, len(panels.starts) - 1, tiles.shape
+    span, links, count, (_, size, width) = panels.span, panels.links, panels.count, tiles.shape
 
     def complete(step: Array, state: tuple[Tiles, Front]) -> tuple[Tiles, Front]:
         # Below the diagonal, `sums` gathers -Z[R, R] L[R, J]: each panel adds its part to those it drew on.

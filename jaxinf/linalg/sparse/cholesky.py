@@ -48,8 +48,7 @@ def inverse_diagonal(plan: Plan, factor: Float[Array, " entries"]) -> Float[Arra
 
 
 def _scheduled(plan: Plan, plain: Function, cpu: Function) -> Function:
-    # From blocks of 16, a product of tiles is a reduction over more entries than a kernel can hold.
-    return tuned(plain, one_kernel(cpu)) if plan.size < 16 else plain
+    return tuned(plain, one_kernel(cpu)) if plan.size <= by_panel.LARGEST_BLOCK else plain
 
 
 def _shaped(plan: Plan, factor: Array) -> Array:

@@ -69,6 +69,17 @@ class Panels:
     edges: Edges
     links: Links
     levels: Levels
+    used: Int[Array, "2"] | None = None  # if the tables have spare room: how many panels and levels there are
+
+    @property
+    def count(self) -> Array | int:
+        """The number of panels."""
+        return len(self.starts) - 1 if self.used is None else self.used[0]
+
+    @property
+    def depth(self) -> Array | int:
+        """The number of levels."""
+        return len(self.levels.panel_starts) - 1 if self.used is None else self.used[1]
 
     @property
     def span(self) -> int:
