@@ -23,6 +23,7 @@ from jaxinf.linalg.matrix import SMALL, apply, diagonal, outer, product
 
 # Pivots whose updates are gathered into one matrix product.
 PANEL = 48
+LARGEST_INVERTED_WHOLE = 300
 # The first pivot with this part of the best share is taken. Simple matrices would tie at a round number.
 GOOD_ENOUGH = 0.37
 
@@ -86,11 +87,21 @@ def _by_cholesky(matrix: Array, sizes: Array) -> tuple[Elimination, Array]:
     empty = jnp.all(matrix == 0, axis=1)
     null = jnp.diag(empty.astype(matrix.dtype))
     root = lax.linalg.cholesky(matrix + null, symmetrize_input=False)
-    whitener = solve_triangular(root, jnp.eye(len(matrix), dtype=matrix.dtype) - null, lower=True)
+    whitener = jnp.where(empty[:, None], 0, _inverse_of_lower(root))
     # The trace of the scaled inverse bounds its largest eigenvalue, so pivoting would refuse no pivot.
     is_clear = (_lengths(whitener, sizes) ** 2).sum() * resolution(matrix.dtype) < 1
     log_determinant = 2 * jnp.log(diagonal(root)).sum()
     return Elimination(whitener, ~empty, null, log_determinant, jnp.zeros((), matrix.dtype), sizes), is_clear
+
+
+def _inverse_of_lower(lower: Array) -> Array:
+    """By halves, since a solve with the identity spends two thirds of its work on zeros."""
+    n, half = len(lower), len(lower) // 2
+    if n <= LARGEST_INVERTED_WHOLE:
+        return solve_triangular(lower, jnp.eye(n, dtype=lower.dtype), lower=True)
+    upper_left, lower_right = _inverse_of_lower(lower[:half, :half]), _inverse_of_lower(lower[half:, half:])
+    corner = -product(lower_right, product(lower[half:, :half], upper_left))
+    return jnp.block([[upper_left, jnp.zeros_like(corner.T)], [corner, lower_right]])
 
 
 class _Progress(NamedTuple):
@@ -186,4 +197,5 @@ def moved_by_null_vectors(found: Elimination, functions: Array | None = None) ->
         responses, norms = product(functions, inverse), _lengths(functions, per_size)
     # An error E in the matrix moves a null vector v by A⁻Ev. For a barely resolved A that says little.
     doubt = jnp.minimum(level * found.lengths(responses), level**0.5 * norms)
-    return jnp.abs(changes) > outer(found.lengths(found.null), doubt) + level * terms
+    # A marginal's null vectors carry the errors of what cancelled. Turning one by √level changes no rank.
+    return jnp.abs(changes) > outer(found.lengths(found.null), doubt) + level**0.5 * terms

@@ -123,6 +123,8 @@ def test_what_cancels_leaves_no_information(x64):
         form = InformationGaussian(rows.T @ rows, rows.T @ rng.normal(size=4))
         null = form.marginalize([0, 1]).embed([2, 3, 4], N).null_space()
         assert null.dimension == 3
+        total = form.marginalize([0, 1]).embed([2, 3, 4], N).to_moments(of=[0, 0, -1, 0, 1])
+        assert_allclose(total.cov, (1 / rows[2:].max(1) ** 2).sum(), rtol=1e-6)
         nothing = form.marginalize([0, 1]).marginal(0)
         assert nothing.matrix == 0 and nothing.vector == 0
 
@@ -143,8 +145,8 @@ def test_faint_and_negative_information_survive(x64):
     assert_allclose((form * slope / form).vector, slope.vector, rtol=1e-6)
 
 
-def test_a_long_chain_takes_several_panels(x64):
-    rng, n = np.random.default_rng(0), 101
+def test_a_long_chain_takes_several_panels_and_halves(x64):
+    rng, n = np.random.default_rng(0), 301
     variances, steps, links = rng.uniform(0.1, 10, n - 1), rng.normal(size=n - 1), np.diff(np.eye(n), axis=0)
     form = InformationGaussian(links.T @ (links / variances[:, None]), links.T @ (steps / variances))
     ends = form.marginal([0, -1])
@@ -152,6 +154,8 @@ def test_a_long_chain_takes_several_panels(x64):
     moments = ends.to_moments(of=[[-1, 1], [1, 1]])
     assert_allclose(moments.cov, np.diag([variances.sum(), np.inf]))
     assert_allclose(moments.mean[0], steps.sum())
+    anchored = InformationGaussian(form.matrix + np.diag(np.arange(n) == 0), form.vector).marginal([0, -1])
+    assert_allclose(np.linalg.inv(anchored.matrix), [[1, 1], [1, 1 + variances.sum()]])
 
 
 def test_the_graph_agrees_with_conditional_covariances(x64):
