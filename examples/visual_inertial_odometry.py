@@ -173,20 +173,17 @@ def advance(window: Window, readings: Readings, t: Array) -> Window:
     ).solve()
 
 
-@partial(jax.jit, static_argnames=("first_estimates", "covariances"))
+@partial(jax.jit, static_argnames="first_estimates")
 def estimate(
-    readings: Readings, anchored: bool = True, *, first_estimates: bool = True, covariances: bool = False
-) -> tuple[Window, State, Array | None]:
+    readings: Readings, anchored: bool = True, *, first_estimates: bool = True
+) -> tuple[Window, State]:
     """The last window, and each state after the first as it was estimated when it was the newest."""
 
-    def step(window: Window, t: Array) -> tuple[Window, tuple[State, Array | None]]:
+    def step(window: Window, t: Array) -> tuple[Window, State]:
         window = advance(window, readings, t)
-        cov = window.covariance({"states": t}) if covariances else None
-        return window.slide("states", landmarks="points"), (window.get("states", t), cov)
+        return window.slide("states", landmarks="points"), window.get("states", t)
 
-    first = start(readings, anchored, first_estimates)
-    window, (states, covs) = jax.lax.scan(step, first, jnp.arange(1, len(readings.ids)))
-    return window, states, covs
+    return jax.lax.scan(step, start(readings, anchored, first_estimates), jnp.arange(1, len(readings.ids)))
 
 
 def errors(states: State, truth: State) -> dict[str, float]:
@@ -205,10 +202,11 @@ def errors(states: State, truth: State) -> dict[str, float]:
     return {name: float(np.sqrt(np.mean(np.sum(part**2, axis=1)))) for name, part in parts.items()}
 
 
-def normalized_errors(states: State, covs: Array, truth: State) -> np.ndarray:
-    """eᵀC⁻¹e for each frame. Its mean is 15 if the covariances are honest."""
-    gaps = np.asarray(states.step_to(truth[1:]), float)
-    return np.sum(gaps * np.linalg.solve(np.asarray(covs, float), gaps[..., None])[..., 0], axis=1)
+def normalized_error(window: Window, truth: State) -> float:
+    """eᵀC⁻¹e for the last state. Its mean is 15 if the covariance is honest."""
+    last = len(truth) - 1
+    gap = np.asarray(window.get("states", last).step_to(truth[last]), float)
+    return float(gap @ np.linalg.solve(np.asarray(window.covariance({"states": last}), float), gap))
 
 
 def main() -> None:
@@ -225,18 +223,16 @@ def main() -> None:
     found, normalized = [], []
     for seed in range(options.runs):
         readings, truth = simulate(seed, options.frames)
-        window, states, covs = estimate(readings, first_estimates=options.first_estimates, covariances=True)
+        window, states = estimate(readings, first_estimates=options.first_estimates)
         window.raise_if_failed()
         found.append(errors(states, truth))
-        normalized.append(normalized_errors(states, covs, truth))
+        normalized.append(normalized_error(window, truth))
     length = np.linalg.norm(np.diff(truth.position, axis=0), axis=1).sum()
     print(f"{options.runs} × {options.frames} frames over {length:.0f} m. Root mean square errors:")
     for name in found[0]:
         print(f"  {name:26}{np.sqrt(np.mean([own[name] ** 2 for own in found])):.2g}")
-    means = np.mean(normalized, axis=0)
     low, high = chi2.ppf([0.025, 0.975], 15 * options.runs) / options.runs
-    print(f"Normalised error: {means.mean():.1f} over all frames, {means[-1]:.1f} at the last.")
-    print(f"Its 95% band for one frame is {low:.1f} to {high:.1f}.")
+    print(f"Normalised error of the last state: {np.mean(normalized):.1f} (95% band {low:.1f} to {high:.1f})")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxinf.gaussian.weights import Covariance
 from jaxinf.graph.model import Factor
 from jaxinf.imu.preintegration import Preintegrated
-from jaxinf.imu.stacks import over_stacks, stage
+from jaxinf.imu.stacks import over_stacks, stage, with_jacobian
 from jaxinf.imu.state import BIAS, POSITION, ROTATION, VELOCITY, State
 from jaxinf.lie import SO3, quaternions
 from jaxinf.lie.components import Operand, Vector
@@ -126,6 +126,7 @@ def _predict(state: Array, delta: Array, jacobian: Array, duration: Array, gravi
     return jnp.concatenate([state[POSITION] + moved[:3], rotation, state[VELOCITY] + moved[3:], state[BIAS]])
 
 
+@with_jacobian
 def _error(
     first: Array, second: Array, delta: Array, jacobian: Array, duration: Array, gravity: Array
 ) -> Array:

@@ -168,6 +168,6 @@ def _one_run(*arguments: Array) -> Preintegrated:
     status = first_failure(_checks(*arguments))
     is_valid = status == int(Status.SUCCESS)
     forces, rates, dt, bias, densities = (jnp.where(is_valid, argument, 0) for argument in arguments)
-    delta, *rest = integrate(forces - bias[None, :3], rates - bias[None, 3:], dt, densities)
+    delta, *rest = integrate(forces.T - bias[:3, None], rates.T - bias[3:, None], dt, densities)
     delta, duration, jacobian, cov = nan_unless(is_valid, (jnp.concatenate([delta, bias]), *rest))
     return Preintegrated(State(delta), duration, jacobian, cov, status)

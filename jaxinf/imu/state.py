@@ -2,15 +2,16 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf.imu.stacks import over_stacks, stage
-from jaxinf.lie import SE3, SO3, quaternions
-from jaxinf.lie.components import Matrix, Operand, Vector, checked, minus, negated, plus, transposed
+from jaxinf.lie import SE3, SO3
+from jaxinf.lie.components import Matrix, Operand, Vector, checked, minus, negated, plus
 from jaxinf.lie.group import LieGroup
 
 POSITION, ROTATION, VELOCITY, BIAS = slice(0, 3), slice(3, 7), slice(7, 10), slice(10, 16)
@@ -74,7 +75,7 @@ class State(LieGroup):
         return jnp.asarray(checked(self._operand())[0][..., entries])
 
     def _retract_to_first_order(self, step: Array) -> Self:
-        # Whole arrays make 2 kernels of a Jacobian where 16 entries would make 31.
+        # As one product, this adds two kernels to a Jacobian, and not two for each entry.
         return self._of(over_stacks(_nudged, self._operand(), Operand(step, "step", (15,))))
 
     @classmethod
@@ -132,12 +133,6 @@ def _joined(*parts: Array) -> Array:
 
 
 def _nudged(x: Array, step: Array) -> Array:
-    def slopes(q: Vector) -> Vector:
-        zero = (jnp.zeros_like(q[0]),) * 3
-        turns = transposed(tuple(quaternions.product(q, (*half, 0)) for half in (np.eye(3) / 2).tolist()))
-        return sum([row + zero for row in quaternions.to_matrix(q)] + [zero + row for row in turns], ())
-
     of_pose, rest = jnp.split(step, [6])
-    return x + jnp.concatenate(
-        [jnp.sum(stage(slopes, x[ROTATION]).reshape(7, 6) * of_pose[None], axis=1), rest]
-    )
+    slopes = jax.jacfwd(stage, 2)(SE3._nudge, x[: ROTATION.stop], jnp.zeros(6, x.dtype))
+    return x + jnp.concatenate([einsum("ij,j->i", slopes, of_pose), rest])
