@@ -72,7 +72,7 @@ def test_prediction_and_error_agree_with_gtsam():
     # Its factor has a covariance from the tangent space, so the costs agree only to first order.
     graph = ji.graph.Graph([factor("x", 0, 1, measured, GRAVITY)])
     cost = graph.cost({"x": State(np.stack([GTSAM["first"], GTSAM["second"]]))})
-    assert_allclose(cost, GTSAM["cost"], rtol=0.02)
+    assert_allclose(cost, GTSAM["cost"], rtol=2e-3)
 
 
 def smooth_readings(time):
