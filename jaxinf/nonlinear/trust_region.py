@@ -26,6 +26,7 @@ from jaxinf.nonlinear.stopping import Progress, Stopping, cost_resolution, round
 from jaxinf.nonlinear.system import LinearSolver, System
 
 RUNNING = -1
+RISE_TOWARDS_A_ZERO = 0.01  # of |r|², in one step, under a model whose slopes are not the cost's
 LEAST_GAIN = 1e-4
 
 
@@ -216,7 +217,9 @@ def _judge(x: Vector, step: Vector, velocity: Vector, here: System, there: Syste
     resolution = cost_resolution(x, here)
     if here.slope_error:
         # The solve seeks a zero of the model's gradient, and near it the cost says nothing of that.
-        resolution = jnp.maximum(resolution, here.slope_error * jnp.sqrt(jnp.abs(curvature)))
+        # Along a soft direction it may even rise at any rate, so only a large rise speaks against a step.
+        doubt = jnp.maximum(here.slope_error * jnp.sqrt(jnp.abs(curvature)), RISE_TOWARDS_A_ZERO)
+        resolution = jnp.maximum(resolution, doubt)
     is_unresolved = jnp.maximum(jnp.abs(measured), predicted) <= resolution
     integrated = -(here.along(step)[0] + there.along(step)[0] * ratio**2) / 2
     decrease = jnp.where(is_unresolved, integrated, measured)
