@@ -1,16 +1,17 @@
 """A graph's matrices as dense arrays. No table is made on the host, so the indices may be traced."""
 
+import dataclasses
 import itertools
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf.graph.jacobian import Jacobian
 from jaxinf.linalg.blocks import contract
+from jaxinf.linalg.sparse import dense
 from jaxinf.nonlinear.problem import Vector
 
 
@@ -18,17 +19,23 @@ from jaxinf.nonlinear.problem import Vector
 class DenseElimination:
     """Cholesky on all of JᵀJ + diagonal. It has the methods of `Elimination` that the solver needs."""
 
+    prior_gram: Array | None = None  # the priors' part of JᵀJ, if it is constant and known
+
     is_exact: ClassVar[bool] = True
     landmarks: ClassVar[None] = None
 
-    def factorize(self, jacobian: Jacobian, extra: Vector) -> Array:
-        """Lᵀ, which in row-major order is the column-major L that LAPACK reads without a copy."""
-        return lax.linalg.cholesky((gram(jacobian) + jnp.diag(extra)).T, symmetrize_input=False).T
+    def factorize_in(self, jacobian: Jacobian, units: Vector, extra: Vector) -> Array:
+        """L for J diag(units), flat and by columns, so that no loop copies it into another layout."""
+        if self.prior_gram is None:
+            total = gram(jacobian)
+        else:
+            total = gram(dataclasses.replace(jacobian, priors=[])) + self.prior_gram
+        matrix = total * jnp.outer(units, units) + jnp.diag(extra)
+        return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T.ravel()
 
     def solve(self, factored: Array, b: Vector) -> Vector:
         """The factored matrix's inverse times b."""
-        half = solve_triangular(factored.T, b, lower=True)
-        return solve_triangular(factored.T, half, lower=True, trans="T")
+        return dense.solve(factored.reshape(len(b), len(b)), b)
 
 
 def gram(jacobian: Jacobian) -> Array:

@@ -61,6 +61,10 @@ class Elimination:
         """Whether `solve` inverts the whole matrix."""
         return self.plan is not None and not self.splits_priors
 
+    def factorize_in(self, jacobian: Jacobian, units: Vector, extra: Vector) -> Factored:
+        """`factorize` for J diag(units)."""
+        return self.factorize(jacobian.scaled(units), extra)
+
     def factorize(self, jacobian: Jacobian, extra: Vector) -> Factored:
         """Factor JᵀJ + diag(extra)."""
         diagonals = self._diagonals(jacobian)

@@ -21,7 +21,8 @@ from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.terms import Term
 
-# For each stack and each of its variables, shape (N, k, tangent size). A stack of priors has one block.
+# For each stack and each of its variables, shape (N, k, tangent size). Priors have one, or none
+# if it is their root.
 Blocks = list[list[Array]]
 Change = Callable[[Term, Array], Array]
 
@@ -117,7 +118,7 @@ class Jacobian:
         return cls(
             blocks[: len(stacks)],
             [stack.indices for stack in stacks],
-            [(priors.columns(function.kinds), matrix) for priors, [matrix] in pairs],
+            [(priors.columns(function.kinds), own[0] if own else priors.root) for priors, own in pairs],
             tuple(stack.kinds for stack in stacks),
             function.kinds,
         )
@@ -147,7 +148,7 @@ class Jacobian:
             self.totals(lambda _, block: contract(block.mT[..., None], block.mT[..., None])[..., 0, 0], 1)
         )
         for columns, matrix in self.priors:
-            total = _added(total, columns, jnp.sum(matrix**2, axis=1))
+            total = _added(total, columns, einsum("nk,nkc->nc", jnp.ones_like(matrix[:, :, 0]), matrix**2))
         return total
 
     def totals(self, part: Callable[[int, Array], Array], rank: int) -> dict[str, Array]:

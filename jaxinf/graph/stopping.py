@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinf._core.maths import einsum
 from jaxinf._core.records import record, static
 from jaxinf.graph.formulation import Residuals
 from jaxinf.graph.jacobian import by_kind
@@ -63,7 +64,10 @@ class ByCost(Stopping):
         is_exact_fit = noise >= 1
         is_slight = is_exact_fit | (excess <= jnp.maximum(self.tolerance + MOST_LOST, 2 * noise))
         is_credible = (heaviness <= 1) & ((stiffness <= 2) | is_slight)
-        is_met = (left <= jnp.maximum(self.tolerance, noise / 8)) & system.is_solved
+        # Where all links of a kind are stiff, as inertial ones are, the model keeps their rounding.
+        keeps_rounding = ~system.stiff.has_links if isinstance(system, GraphSystem) else False
+        floor = jnp.where(keeps_rounding, jnp.minimum(noise * stiffness / 8, MOST_LOST / 2), 0)
+        is_met = (left <= jnp.maximum(jnp.maximum(self.tolerance, floor), noise / 8)) & system.is_solved
 
         def shrinks_less_than(rate: float) -> Array:
             # Nothing was promised before the start.
@@ -106,7 +110,9 @@ class ByCost(Stopping):
         self, x: Vector, system: System, gauss_newton: Vector, progress: Progress, promise: Array
     ) -> Array:
         rate = jnp.maximum(system.reducible * system.residual_norm / promise, LEAST_CREDIBLE_RATE)
-        limit = jnp.minimum(self.tolerance / rate, 10 * jnp.finfo(x.dtype).eps ** 0.5)
+        # The cost is not evaluated again, and misses the square of this.
+        unseen = jnp.maximum(10 * jnp.finfo(x.dtype).eps ** 0.5, jnp.minimum(10 * self.tolerance, 1e-5))
+        limit = jnp.minimum(self.tolerance / rate, unseen)
         is_whole = system.stiff.lost_in_links == 0 if isinstance(system, GraphSystem) else True
         return (system.reducible <= limit) & (rate < 0.5) & system.is_solved & is_whole
 
@@ -122,7 +128,7 @@ class ByCost(Stopping):
         chosen = self._sample(len(x))
         unheld = jnp.where(self.has_prior[chosen], 0, effects[chosen])
         sample = jnp.where(jnp.any(unheld > 0), unheld, effects[chosen])
-        ordinary = jnp.minimum(effects, -STIFF * jnp.sort(-sample)[jnp.sum(sample > 0) // 2])
+        ordinary = jnp.minimum(effects, STIFF * _positive_median(sample))
         plain, linked = (
             1 + 3 * safe_length(own) for own in (ordinary, jnp.where(self.has_prior, ordinary, effects))
         )
@@ -141,6 +147,12 @@ def spread_over(size: int) -> np.ndarray:
 def default_tolerance(dtype: jnp.dtype) -> float:
     """The part of the residual's norm that a further step may still remove."""
     return 1e-8 if jnp.finfo(dtype).bits > 32 else 1e-4
+
+
+def _positive_median(sample: Array) -> Array:
+    """By counting, which for so few numbers is quicker than sorting."""
+    above = einsum("ij,j->i", (sample[None] > sample[:, None]).astype(sample.dtype), jnp.ones_like(sample))
+    return jnp.min(jnp.where(2 * above <= jnp.sum(sample > 0, dtype=sample.dtype), sample, jnp.inf))
 
 
 def _attainable(x: Vector, system: System, step: Vector) -> Array:

@@ -118,12 +118,15 @@ def linear_model(problem: Problem, x: Vector) -> tuple[list[Array], Blocks]:
     assert isinstance(problem.function, Residuals)
     residuals, blocks = linearize(problem, x if problem.chart is None else problem.chart.anchor, Term.model)
     count = len(problem.function.stacks)
+    # The loop would copy a constant Jacobian in every iteration.
+    pairs = zip(problem.function.priors, blocks[count:], strict=True)
+    blocks = blocks[:count] + [[] if own[0] is priors.root else own for priors, own in pairs]
     return residuals[:count] + [own.at[:, -1].set(0) for own in residuals[count:]], blocks
 
 
 @jax.jit
 def _factorize(elimination: Elimination, jacobian: Jacobian, norms: Vector, extra: Array) -> Factored:
-    return elimination.factorize(jacobian.scaled(divide_or_zero(1, norms)), jnp.where(norms > 0, extra, 1))
+    return elimination.factorize_in(jacobian, divide_or_zero(1, norms), jnp.where(norms > 0, extra, 1))
 
 
 @jax.jit

@@ -8,6 +8,7 @@ Reference: Demmel, Schubert, Sommer, Cremers and Usenko, "Square root marginaliz
 bundle adjustment" (2021).
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jaxinf._core.kernel import Function, tuned
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.rules import with_its_rule
@@ -28,9 +30,19 @@ def rank_tolerance(dtype: np.dtype) -> float:
 
 def column_lengths(rows: Float[Array, "m n"]) -> Float[Array, " n"]:
     """The length of each column, as a constant. Its square may be out of range."""
-    rows = lax.stop_gradient(rows)
-    peaks = jnp.max(jnp.abs(rows), axis=0)
-    return peaks * jnp.sqrt(jnp.sum((rows * divide_or_zero(1, peaks)[None]) ** 2, axis=0))
+    columns = lax.stop_gradient(rows).T
+    sizes = _row_sums(jnp.abs(columns))
+    return sizes * jnp.sqrt(_row_sums((columns * divide_or_zero(1, sizes)[:, None]) ** 2))
+
+
+def _row_sums(matrix: Array) -> Array:
+    # As a product, since XLA's reductions take several times as long.
+    return einsum("ij,j->i", matrix, jnp.ones(matrix.shape[1], matrix.dtype))
+
+
+def _in_turn(function: Function) -> Function:
+    """Under `vmap`, a CPU takes the members in turn. Batched LAPACK calls can deadlock."""
+    return tuned(function, function)
 
 
 def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
@@ -43,7 +55,7 @@ def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
 
 @jax.custom_jvp
 def _compressed(rows: Array) -> Array:
-    return jnp.linalg.qr(rows, mode="r")
+    return _in_turn(partial(jnp.linalg.qr, mode="r"))(rows)
 
 
 @_compressed.defjvp
@@ -54,7 +66,7 @@ def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 @jax.custom_jvp
 def _decomposed(rows: Array) -> tuple[Array, Array]:
-    return tuple(jnp.linalg.qr(rows))  # type: ignore[return-value]
+    return tuple(_in_turn(jnp.linalg.qr)(rows))
 
 
 @_decomposed.defjvp
@@ -86,7 +98,7 @@ def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
     places = jnp.arange(len(is_removed), dtype=jnp.int32)
 
     def with_pivot(columns: Array, is_pivot: Array) -> tuple[Array, Array, Array]:
-        return columns, is_pivot, jnp.where(is_removed & ~is_pivot, jnp.sum(columns**2, axis=1), 0)
+        return columns, is_pivot, jnp.where(is_removed & ~is_pivot, _row_sums(columns**2), 0)
 
     def project(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         columns, is_pivot, squares = state
@@ -97,7 +109,7 @@ def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
 
     start = with_pivot(rows.T * divide_or_zero(1, lengths)[:, None], jnp.zeros_like(is_removed))
     columns, is_pivot, _ = lax.while_loop(lambda state: jnp.max(state[2]) > least, project, start)
-    is_gone = is_removed | (jnp.sum(columns**2, axis=1) <= least).at[-1].set(False)
+    is_gone = is_removed | (_row_sums(columns**2) <= least).at[-1].set(False)
     return jnp.where(is_gone[None], 0, columns.T * lengths[None]), is_pivot
 
 

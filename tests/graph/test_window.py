@@ -177,3 +177,21 @@ def test_other_refusals():
     after, absent = jax.jit(lambda ids: (window.marginalize({"x": ids}), window.get("x", ids)))(np.arange(2))
     jax.tree.map(np.testing.assert_array_equal, after.contents, window.contents)
     assert after.status == ji.Status.UNKNOWN_VARIABLE and np.isnan(absent).tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("links", [[(0, 1)], [(0, j) for j in range(1, 12)], [(0, 1)] * 12])
+def test_a_wide_window_is_exact_however_much_leaves(links):
+    """Few factors on few coordinates are folded in narrower arrays."""
+    rng = np.random.default_rng(0)
+    ends = np.array([*links, *((j, j + 1) for j in range(1, 11)), *[(5, 9)] * (12 - len(links))])
+    graph = {
+        "links": ji.graph.between("x", *ends.T, rng.normal(size=(22, 3))),
+        "anchors": ji.graph.prior("x", [0, 1, 7], rng.normal(size=(3, 3))),
+    }
+    window = Window.empty({"x": (np.zeros(3), 12)}, {name: (own, own.size) for name, own in graph.items()})
+    window = window.add({"x": (np.arange(12), rng.normal(size=(12, 3)))}, graph)
+    rows = np.concatenate([np.eye(12)[ends[:, 1]] - np.eye(12)[ends[:, 0]], np.eye(12)[[0, 1, 7]]])
+    mean, squares, *_ = np.linalg.lstsq(rows, np.concatenate([own.data for own in graph.values()]))
+    window = window.marginalize({"x": 0}).marginalize({"x": 3}).solve()
+    np.testing.assert_allclose(window.get("x", [1, 2, 11]), mean[[1, 2, 11]], rtol=0, atol=1e-9)
+    np.testing.assert_allclose(window.cost(), squares.sum() / 2, rtol=1e-9)

@@ -32,18 +32,16 @@ def planar_run(rng, steps, seen=3, span=3):
     return poses, (np.asarray(odometry), ids, sightings)
 
 
-def planar_slam(data, read, frames=4, noise=SIGHTING_NOISE, start=None, loss=None, span=3, **options):
+def planar_slam(data, read, frames=4, noise=SIGHTING_NOISE, start=np.inf, loss=None, span=3, **options):
     """The last window, and `read(window, t)` after each solve. `start` is the deviation of pose 0."""
     odometry, ids, _ = data
     count, dtype = ids.shape[1], odometry.dtype
 
     def factors(t, move, ids, points):
         moves = ji.StandardDeviation(ODOMETRY_NOISE)
-        first = ji.StandardDeviation(start or 1)
+        first = ji.StandardDeviation(start)
         return {
-            "start": ji.graph.prior(
-                "poses", t, SE2.identity(1, dtype), weights=first, mask=(t == 0) & (start is not None)
-            ),
+            "start": ji.graph.prior("poses", t, SE2.identity(1, dtype), weights=first, mask=t == 0),
             "odometry": ji.graph.between("poses", t - 1, t, SE2(move[None]), weights=moves, mask=t > 0),
             "sightings": ji.graph.point(
                 ("poses", t), ("landmarks", ids), points, weights=ji.StandardDeviation(noise), loss=loss

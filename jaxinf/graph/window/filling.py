@@ -12,9 +12,10 @@ from jaxinf._core.status import Check, Status
 from jaxinf.gaussian.weights import Whitener
 from jaxinf.graph.formulation import Description, stack_of, term_of
 from jaxinf.graph.stacks import take, where_rows
+from jaxinf.graph.topology import kind_of
 from jaxinf.graph.window.arguments import LARGEST_ID, Chosen, NewFactors
 from jaxinf.graph.window.problem import residual_of
-from jaxinf.graph.window.slots import EMPTY, Contents, Factors, Variables, known
+from jaxinf.graph.window.slots import EMPTY, Contents, Factors, Prior, Variables, known
 from jaxinf.nonlinear.terms import Term
 
 # A factorisation is dense, and at this size takes seconds.
@@ -49,17 +50,15 @@ def empty(
         blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), rows)
         term = dataclasses.replace(blank.term, loss=jax.tree.map(jnp.ones_like, blank.term.loss))
         factors[name] = _repeated(dataclasses.replace(blank, term=term), capacity)
-    blank_prior = jnp.zeros(0, dtype)
-    contents = Contents(variables, factors, blank_prior, blank_prior, first_estimates)
-    size = sum(kind.length * kind.tangent_size for kind in contents.kinds)
+    kinds = [kind_of(kind, own.values) for kind, own in variables.items()]
+    size = sum(kind.length * kind.tangent_size for kind in kinds)
     if size > MOST_COORDINATES:
         raise ValueError(
             f"variables has room for {size} coordinates, over a window's limit of {MOST_COORDINATES}: use a "
             "Graph with marginalize, or Incremental"
         )
-    return dataclasses.replace(
-        contents, root=jnp.zeros((size + 1, size), dtype), offset=jnp.zeros(size + 1, dtype)
-    )
+    prior = Prior(*(jnp.zeros(shape, dtype) for shape in ((size + 1, size), size + 1, (size, size))))
+    return Contents(variables, factors, prior, first_estimates)
 
 
 def added(

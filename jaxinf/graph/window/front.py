@@ -249,7 +249,7 @@ class Window(Result):
             raise ValueError(
                 f"this is a stack of windows of shape {jnp.shape(self.status)}: call its methods under vmap"
             )
-        return self.contents, self.contents.root.dtype
+        return self.contents, self.contents.dtype
 
     def _kinds(self, given: Kinds, name: str) -> tuple[str, ...]:
         kinds = dict.fromkeys([given] if isinstance(given, str) else given)
@@ -320,8 +320,13 @@ def _marginalize(
     shared: bool,
 ) -> Any:
     contents = window.contents
-    marks, checks = removal.marked(contents, removal.oldest_if_full(contents, frames) if frames else chosen)
-    rest, conditions = removal.removed(contents, removal.with_landmarks(contents, marks, landmarks, shared))
+    chosen = removal.oldest_if_full(contents, frames) if frames else chosen
+    marks, checks = removal.marked(contents, chosen)
+    shares = [len(own.ids) / len(contents.variables[kind].ids) for kind, own in chosen.items()]
+    usual_share = 1 if shared else removal.MARGIN * max(shares, default=1)
+    rest, conditions = removal.removed(
+        contents, removal.with_landmarks(contents, marks, landmarks, shared), usual_share
+    )
     return _after(window, rest, checks + conditions)
 
 

@@ -16,11 +16,15 @@ from jaxinf.graph.formulation import Description, problem_of, stack_of
 from jaxinf.graph.priors import Priors
 from jaxinf.graph.solve import solve_graph
 from jaxinf.graph.stacks import stood_in, where_rows
+from jaxinf.graph.stopping import default_tolerance
 from jaxinf.graph.system import GraphSolver
 from jaxinf.graph.window.slots import Contents, Form
 from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem
 from jaxinf.nonlinear.solve import Options, Solution
+
+# First estimates make the steps shrink only linearly, so each further digit costs half an iteration.
+TOLERANCE = 1e-6
 
 
 def residual_of(form: Form) -> Callable[..., Any]:
@@ -47,14 +51,16 @@ def posed(contents: Contents) -> tuple[Problem, dict[str, Any]]:
             name, kinds, own.slots, len(set(kinds)) < len(kinds), None, None, own.is_used
         )
         stack, shape = stack_of(
-            description, residual_of(own.form), (own.data, own.args), (), values, contents.root.dtype
+            description, residual_of(own.form), (own.data, own.args), (), values, contents.dtype
         )
         stacks.append(stack)
         terms.append(own.term)
         rows += shape[0] * shape[1]
     first = {kind: (own.is_held, own.first) for kind, own in contents.variables.items()}
     points = {kind: where_rows(*own, values[kind]) for kind, own in first.items()}
-    prior = jax.tree.map(lambda leaf: leaf[None], Priors(None, points, contents.root, contents.offset))
+    prior = jax.tree.map(
+        lambda leaf: leaf[None], Priors(None, points, contents.prior.root, contents.prior.offset)
+    )
     estimates = first if contents.first_estimates else None
     return problem_of(values, contents.kinds, stacks, terms, rows, {}, (prior,), estimates), values
 
@@ -62,9 +68,11 @@ def posed(contents: Contents) -> tuple[Problem, dict[str, Any]]:
 def solved(contents: Contents, options: Options) -> tuple[Contents, Solution]:
     """The contents with the best values that the solver reaches."""
     problem, values = posed(contents)
-    solver = (FirstEstimateSolver if contents.first_estimates else GraphSolver)(
-        DenseElimination(), True, None
-    )
+    solver = GraphSolver(DenseElimination(), True, None)
+    if contents.first_estimates:
+        solver = FirstEstimateSolver(DenseElimination(contents.prior.gram), True, None)
+    if options.tolerance is None:
+        options = options._replace(tolerance=max(TOLERANCE, default_tolerance(contents.dtype)))
     solution = solve_graph(
         problem, ravel(values), [], values, options._replace(linear_solver=solver), _roles(contents)
     )

@@ -12,8 +12,8 @@ from jaxinf.graph.formulation import total_cost
 from jaxinf.graph.observability import NullSpace, dense_null_space
 from jaxinf.graph.priors import coordinates_of
 from jaxinf.graph.stacks import take, where_rows
+from jaxinf.graph.window.folding import Model
 from jaxinf.graph.window.problem import posed
-from jaxinf.graph.window.removal import joint_root
 from jaxinf.graph.window.slots import Contents, Variables, known
 from jaxinf.linalg.roots import column_lengths, marginalized, rank_tolerance
 from jaxinf.nonlinear.arguments import ravel
@@ -41,7 +41,7 @@ def errors_of(contents: Contents) -> dict[str, Array]:
 def null_space_of(contents: Contents) -> NullSpace:
     """Of the information on the variables that are present."""
     is_present = contents.by_coordinate({kind: own.is_used for kind, own in contents.variables.items()})
-    return dense_null_space(joint_root(lax.stop_gradient(contents))[:, :-1], is_present, contents.kinds)
+    return dense_null_space(Model.of(lax.stop_gradient(contents)).root()[:, :-1], is_present, contents.kinds)
 
 
 def covariance_of(
@@ -52,7 +52,7 @@ def covariance_of(
     columns = ravel(
         [coordinates_of(contents.kinds, kind, slots) for kind, (slots, _) in zip(kinds, found, strict=True)]
     )
-    rows = joint_root(contents)
+    rows = Model.of(contents).root()
     lengths = column_lengths(rows)[columns]
     units = 1 / jnp.where(lengths > 0, lengths, 1)
     is_removed = jnp.ones(rows.shape[1], bool).at[columns].set(False).at[-1].set(False)

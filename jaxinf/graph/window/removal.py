@@ -1,29 +1,19 @@
 """Marginalisation in a window: the factors on the variables that leave are folded into the prior."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxinf._core.maths import constant_unless, einsum, sqrt_or_zero
-from jaxinf._core.members import in_any_member
 from jaxinf._core.status import Check, Status
-from jaxinf.graph.dense import dense_rows
-from jaxinf.graph.formulation import Residuals, total_cost
-from jaxinf.graph.jacobian import Jacobian, weighted_rows
-from jaxinf.graph.priors import step_between
-from jaxinf.graph.stacks import take, where_rows
+from jaxinf.graph.stacks import where_rows
 from jaxinf.graph.window.arguments import Chosen
-from jaxinf.graph.window.problem import posed
+from jaxinf.graph.window.folding import folded
 from jaxinf.graph.window.slots import Contents, known
-from jaxinf.linalg.roots import compressed, marginalized
 from jaxinf.nonlinear.arguments import ravel
 
-USUAL_SHARE = 1 / 5  # of the factors of a name that leave in one step; more take a slower path
-USUAL_COUNT = 2
+MARGIN = 1.25  # on the share of the factors that an average variable has
 
 
 def marked(contents: Contents, chosen: dict[str, Chosen]) -> tuple[dict[str, Array], list[Check]]:
@@ -59,78 +49,25 @@ def with_landmarks(
     }
 
 
-def removed(contents: Contents, marks: dict[str, Array]) -> tuple[Contents, list[Check]]:
-    """The contents without the marked variables and their factors."""
+def removed(contents: Contents, marks: dict[str, Array], usual_share: float) -> tuple[Contents, list[Check]]:
+    """The contents without the marked variables and their factors, which are usually this share of all."""
     leaves = {name: own.touches(marks) for name, own in contents.factors.items()}
     is_neighbour, variables = contents.reached(leaves), {}
+    is_involved = {kind: own.is_held | is_neighbour[kind] for kind, own in contents.variables.items()}
     for kind, own in contents.variables.items():
         first = where_rows(own.is_held & contents.first_estimates, own.first, own.values)
-        held = dataclasses.replace(own, first=first, is_held=own.is_held | is_neighbour[kind])
+        held = dataclasses.replace(own, first=first, is_held=is_involved[kind])
         variables[kind] = held.without(marks[kind])
 
     leaving = dataclasses.replace(
         contents, factors={name: own.without(~leaves[name]) for name, own in contents.factors.items()}
     )
     # Reverse mode would keep several matrices the size of the prior for each step.
-    root, offset, is_finite = jax.checkpoint(_prior)(leaving, contents.by_coordinate(marks))
+    fold = jax.checkpoint(folded, static_argnums=3)
+    prior, is_finite = fold(
+        leaving, contents.by_coordinate(is_involved), contents.by_coordinate(marks), usual_share
+    )
     factors = {name: own.without(leaves[name]) for name, own in contents.factors.items()}
     message = "a factor on the variables that leave, or its Jacobian, is NaN or infinite: discard it first"
-    rest = Contents(variables, factors, root, offset, contents.first_estimates)
+    rest = Contents(variables, factors, prior, contents.first_estimates)
     return rest, [Check(is_finite, Status.INVALID_VALUES, message)]
-
-
-def _prior(contents: Contents, is_removed: Array) -> tuple[Array, Array, Array]:
-    """The root and offset that these factors and the old prior leave, and whether all were finite."""
-    problem, values = posed(lax.stop_gradient(contents))
-    is_finite = jnp.isfinite(total_cost(problem.terms, problem.function(ravel(values))))
-    rows = joint_root(constant_unless(is_finite, contents), USUAL_SHARE)
-    is_finite = jnp.all(jnp.isfinite(rows))
-    rows = marginalized(jnp.where(is_finite, rows, 0), jnp.append(is_removed, False))
-    root, offset = rows[:, :-1], rows[:, -1]
-    if contents.first_estimates:
-        # The model was for steps from the present values, and the prior is for steps from the first ones.
-        steps = {
-            kind: where_rows(own.is_held, jax.vmap(step_between)(own.first, own.values), 0)
-            for kind, own in constant_unless(is_finite, contents.variables).items()
-        }
-        offset -= einsum("kc,c->k", root, ravel(steps))
-    return root, offset, is_finite
-
-
-def joint_root(contents: Contents, usual_share: float = 1) -> Array:
-    """A square root of [J r]ᵀ[J r], given the share of the slots for factors that is usually in use."""
-    problem, values = posed(contents)
-    assert isinstance(problem.function, Residuals)
-    residuals, blocks = weighted_rows(problem, ravel(values))
-    jacobian, count = Jacobian.of(problem, blocks), len(contents.factors)
-    # What the weights miss of the robust cost is a constant.
-    pieces = zip(problem.terms, problem.function(ravel(values)), residuals, strict=True)
-    missed = [jnp.sum(term.rooted(raw) ** 2 - own**2) for term, raw, own in pieces if term.loss is not None]
-    constant = sqrt_or_zero(jnp.stack(missed).sum(keepdims=True)) if missed else None
-    in_use = [own.is_used for _, own in sorted(contents.factors.items())]
-
-    def of(chosen: Callable[[int, Any], Any]) -> Array:
-        blocks, indices, own = (
-            [chosen(stack, part) for stack, part in enumerate(parts)]
-            for parts in (jacobian.blocks, jacobian.indices, residuals[:count])
-        )
-        matrices = dense_rows(dataclasses.replace(jacobian, blocks=blocks, indices=indices))
-        rows = [
-            jnp.concatenate([matrix, side[..., None]], axis=2).reshape(-1, matrix.shape[2] + 1)
-            for matrix, side in zip(matrices, own + residuals[count:], strict=True)
-        ]
-        last = [] if constant is None else [jnp.pad(constant[None], ((0, 0), (rows[0].shape[1] - 1, 0)))]
-        # With the prior on top, no reflection touches its large constant before the last.
-        return compressed(jnp.concatenate(rows[::-1] + last))
-
-    limits = [min(max(round(usual_share * len(own)), USUAL_COUNT), len(own)) for own in in_use]
-    if limits == [len(own) for own in in_use]:
-        return of(lambda _, part: part)
-
-    def few() -> Array:
-        # Empty slots come last, and their rows are zero.
-        chosen = [jnp.argsort(~own, stable=True)[:limit] for own, limit in zip(in_use, limits, strict=True)]
-        return of(lambda stack, part: take(part, chosen[stack]))
-
-    is_over = jnp.stack([jnp.sum(own) > limit for own, limit in zip(in_use, limits, strict=True)]).any()
-    return lax.cond(in_any_member(is_over), lambda: of(lambda _, part: part), few)

@@ -82,14 +82,27 @@ class Factors:
 
 
 @record
+class Prior:
+    """As in `Priors`, on every slot of every kind."""
+
+    root: Array
+    offset: Array
+    gram: Array  # rootᵀroot, which only preconditions
+
+
+@record
 class Contents:
-    """Everything in a window. The prior is as in `Priors`, on every slot of every kind."""
+    """Everything in a window."""
 
     variables: dict[str, Variables]
     factors: dict[str, Factors]
-    root: Array
-    offset: Array
+    prior: Prior
     first_estimates: bool = static()
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That of all its floats."""
+        return self.prior.root.dtype
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -108,6 +121,14 @@ class Contents:
     def by_coordinate(self, marks: dict[str, Array]) -> Array:
         """Marks on slots, repeated for each of their coordinates."""
         return ravel([jnp.repeat(marks[kind.name], kind.tangent_size) for kind in self.kinds])
+
+
+def marks_first(marks: Array, count: int) -> Array:
+    """The first `count` places, when those that are marked go before the others."""
+    marked = jnp.cumsum(marks, dtype=jnp.int32)
+    places = jnp.arange(len(marks), dtype=jnp.int32)
+    ranks = jnp.where(marks, marked - 1, marked[-1] + places - marked)
+    return jnp.zeros(count, jnp.int32).at[ranks].set(places, mode="drop")
 
 
 def known(is_found: Array, name: str, kind: str) -> Check:
