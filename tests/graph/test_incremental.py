@@ -178,6 +178,10 @@ BAD_UPDATES = {
     "refers to the kind 'y'": (ONE, between("y", 0, 1, [1.0])),
     r"variables\['x'\] holds a value that is NaN": ({"x": [np.nan]}, step()),
     r"NaN or infinite at the present values \(first at index \[1\]": (ONE, step([1, 0], 2, [1, np.nan])),
+    "Jacobian that is NaN": (
+        {"x": [1.0]},
+        ji.graph.Factor(lambda a, b: jnp.sqrt(b - a), [("x", 1), ("x", 2)]),
+    ),
     "a weight that is negative": (ONE, step(weights=-1.0)),
     r"the weights of factors\['steps'\] has shape \(3,\)": (ONE, step(weights=np.ones(3))),
     r"has shape \(2,\), but there are 1 factors": (ONE, step(measured=[1.0, 2.0])),
@@ -227,6 +231,14 @@ def test_small_costs_add_up_to_a_solve_and_fixing_holds_a_variable(x64):
     assert_allclose(sol.x["x"], [0, held, (5 + held) / 2])
     with pytest.raises(ValueError, match="has the index 3"):
         solver.get("x", 3)
+
+
+def test_a_failure_is_reported_and_the_next_update_goes_on():
+    solver, root = Incremental(max_iterations=1), ji.graph.Factor(lambda x: x**3 - 8, [("x", 0)])
+    assert solver.update({"x": [5.0]}, root).status == ji.Status.MAX_ITERATIONS
+    statuses = [solver.update().status for _ in range(8)]
+    assert statuses[-1] == ji.Status.SUCCESS
+    assert_allclose(solver.get("x", 0), 2, rtol=1e-6)
 
 
 def test_a_free_graph_must_stay_in_one_piece(x64):

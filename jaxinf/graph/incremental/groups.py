@@ -150,8 +150,8 @@ class Group(NamedTuple):
             refuse_invalid(None, status.max(), lambda: term_of(options, (count, self.width), dtype)[1])
         if not np.isfinite(cost := float(costs.sum())):
             raise ValueError(
-                f"factors[{name!r}] has a residual that is NaN or infinite at the present values (first at "
-                f"index [{places[np.argmin(np.isfinite(costs))]}])"
+                f"factors[{name!r}] has a residual or Jacobian that is NaN or infinite at the present values "
+                f"(first at index [{places[np.argmin(np.isfinite(costs))]}])"
             )
         indices, data, weights, loss = given if mask is None else _taken(given, places)
         if isinstance(weights, Covariance | Information):

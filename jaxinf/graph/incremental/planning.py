@@ -11,9 +11,10 @@ from jaxinf.graph.topology import Kind
 from jaxinf.linalg.sparse import GrowingPattern, Room
 from jaxinf.linalg.sparse.analysis import span_for
 
-TILES = 4.5  # for each variable: the room that a factor has at first
+TILES = 1.5  # for each coordinate, of at least three to a variable: the room that a factor has at first
 PANELS = 1.6  # times as many as would hold the variables, since some are short
 HEADROOM = 1.5  # for fill, which grows faster than the graph
+EARLY = 0.1  # of the usual room: a graph that needs less says too little about its future fill
 FULL = 0.9  # of the room: a fresh order that needs more would have to be renewed all the time
 MANY = 0.25  # of the graph: it is quicker to order it afresh than to add so many edges
 
@@ -54,10 +55,10 @@ class Planner:
         fits = pattern.tiles <= FULL * room.tiles and pattern.panels <= FULL * room.panels
         if not fits or room[:2] != (count, links):
             # The usual room is the same for all graphs of one capacity, so that they share a program.
-            usual = math.ceil(PANELS * count / span_for(size)), math.ceil(TILES * count)
+            usual = math.ceil(PANELS * count / span_for(size)), math.ceil(TILES * count * max(size, 3))
             scale = HEADROOM * count / len(blocks)
             panels, tiles = (
-                least if room.blocks == 0 and need <= least / 2 else max(least, math.ceil(scale * need))
+                least if need <= EARLY * least else max(least, math.ceil(scale * need))
                 for need, least in zip((pattern.panels, pattern.tiles), usual, strict=True)
             )
             panels = min(max(panels, room.panels), math.ceil((count + 2) / FULL))

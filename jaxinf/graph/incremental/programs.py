@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxinf._core.records import record
 from jaxinf._core.status import first_failure
 from jaxinf.gaussian.weights import Whitener
 from jaxinf.graph.formulation import Description, problem_of, stack_of, term_of, total_cost
-from jaxinf.graph.priors import moved
+from jaxinf.graph.jacobian import linearize
 from jaxinf.graph.stacks import Stack
 from jaxinf.graph.stopping import ByCost, default_tolerance
 from jaxinf.graph.system import GraphSolver, GraphSystem
-from jaxinf.graph.topology import Kind
+from jaxinf.graph.topology import Kind, kind_of
 from jaxinf.linalg.blocks import times
 from jaxinf.linalg.matrix import SMALL
 from jaxinf.linalg.qr import safe_length
@@ -27,10 +26,13 @@ from jaxinf.nonlinear.problem import Vector
 from jaxinf.nonlinear.solve import Options, Solution, solve_problem
 from jaxinf.nonlinear.stopping import Progress
 from jaxinf.nonlinear.system import System
+from jaxinf.nonlinear.terms import Term
 
-ROUNDING = 16  # times eps: the relative error of a start that was computed from a measurement
+ROUNDING = 8  # times eps: the relative error of a start that was computed from a measurement
 # The cost that a step leaves is taken to be at most this many times the error of the model's prediction.
-MARGIN, MARGIN_UNDER_A_LOSS = 2, 50
+MARGIN, MARGIN_UNDER_A_LOSS = 2, 10
+SOFTNESS = 30  # how far below the jitter the curvature of a long graph may lie
+LEAST_CURVATURE = 0.02  # of the cost along a step, over that of the model
 
 
 class Form(NamedTuple):
@@ -69,22 +71,23 @@ def weighing(name: Any, weights: Any, loss: Any) -> Description:
 
 @functools.partial(jax.jit, static_argnums=0)
 def inspect(form: Form, shared: list[Any], variables: list[Any], data: Any, weights: Any, loss: Any) -> Array:
-    """A row for each factor: the status of its options, its cost, whether that is mere rounding, its root."""
+    """A row for each factor: the status of its options, its cost, whether that is mere rounding, its root.
+
+    The cost is NaN unless the Jacobian is finite too. Such a factor would spoil every later solve.
+    """
     stack, shape, values = stack_on(form, shared, variables, data)
-    raw = stack(values)
-    term, checks = term_of(weighing(form.name, weights, loss), shape, raw.dtype)
-
-    def nudged(slot: int, own: Any) -> Any:
-        sizes = jnp.abs(coordinates(own)).reshape(shape[0], -1)
-        pattern = np.cos(slot * np.pi + np.arange(sizes.shape[1]) * (slot + 1.0)).astype(raw.dtype)
-        return moved(own, ROUNDING * jnp.finfo(raw.dtype).eps * sizes * pattern[None])
-
-    noise = stack({slot: nudged(int(slot), own) for slot, own in values.items()}) - raw
-    size, level = (jnp.sum(term.whitened(own) ** 2, axis=1) for own in (raw, noise))
-    cost = jnp.where(jnp.isfinite(size), jnp.sum(term.rooted(raw) ** 2, axis=1) / 2, jnp.nan)
-    root = jnp.ones_like(raw) if term.whitener is None else term.whitener.root.reshape(shape[0], -1)
-    figures = jnp.full(shape[0], first_failure(checks)), cost, size <= level
-    return jnp.column_stack([*(own.astype(raw.dtype) for own in figures), root])
+    point, kinds = ravel(values), tuple(kind_of(*item) for item in sorted(values.items()))
+    term, checks = term_of(weighing(form.name, weights, loss), shape, point.dtype)
+    problem = problem_of(values, kinds, [stack], [term], shape[0] * shape[1], {})
+    [residuals], [blocks] = linearize(problem, point, Term.whitened)
+    sizes = [jnp.abs(coordinates(values[slot])).reshape(shape[0], -1) for slot in stack.kinds]
+    effects = times(jnp.abs(jnp.concatenate(blocks, axis=2)), jnp.concatenate(sizes, axis=1))
+    is_rounding = jnp.all(jnp.abs(residuals) <= ROUNDING * jnp.finfo(point.dtype).eps * effects, axis=1)
+    cost = jnp.sum(dataclasses.replace(term, whitener=None).rooted(residuals) ** 2, axis=1) / 2
+    cost = jnp.where(jnp.all(jnp.isfinite(residuals + effects), axis=1), cost, jnp.nan)
+    root = jnp.ones_like(residuals) if term.whitener is None else term.whitener.root.reshape(shape[0], -1)
+    figures = jnp.full(shape[0], first_failure(checks)), cost, is_rounding
+    return jnp.column_stack([*(own.astype(point.dtype) for own in figures), root])
 
 
 @record
@@ -113,11 +116,11 @@ class ToAccuracy(ByCost):
         promised = system.reducible**2
         excess = left - (1 - promised)
         # Where the cost curves less than the model, the steps fall short, and many more would follow.
-        curvature = jnp.clip(1 + excess / promised, 0, 1)
+        curvature = jnp.clip(1 + excess / promised, LEAST_CURVATURE, 1)
         margin = MARGIN_UNDER_A_LOSS if self.has_loss else MARGIN
-        # In float64 the linear solve ends early, and may leave out what the jitter holds back.
-        held_back = system.memory.jitter * jnp.sum(system.solution**2) * int(jnp.finfo(x.dtype).bits > 32)
-        is_foreseen = margin * (jnp.abs(excess) + held_back) <= self.accuracy * curvature * left
+        # The linear solve may end before it has found the softest modes, which the jitter holds back.
+        held_back = SOFTNESS * system.memory.jitter * jnp.sum(system.solution**2)
+        is_foreseen = margin * (jnp.abs(excess) + held_back) < self.accuracy * curvature * left
         is_plain = system.is_accurate & (system.damping == 0) & ~system.stiff.has_links
         is_negligible = super().needs_one_last_step(x, system, gauss_newton, progress, promise)
         return is_negligible | (is_foreseen & is_plain & (left <= 1))
@@ -155,7 +158,7 @@ def solve(
         terms.append(dataclasses.replace(term, whitener=Unrolled(own.root, None, own.root.ndim == 3)))
         rows += shape[0] * shape[1]
     problem = problem_of(values, kinds, stacks, terms, rows, is_fixed)
-    tolerance = jnp.minimum(default_tolerance(start.dtype), jnp.sqrt(limits.accuracy))
+    tolerance = jnp.asarray(default_tolerance(start.dtype), start.dtype)
     has_loss = any(term.loss is not None for term in terms)
     stopping = ToAccuracy(
         tolerance, limits.max_iterations, *_roles(stacks, kinds), has_loss, limits.accuracy, limits.sample

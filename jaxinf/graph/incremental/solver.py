@@ -25,7 +25,7 @@ from jaxinf.nonlinear.solve import DEFAULT_MAX_ITERATIONS, Solution
 LEAST_COORDINATES, LEAST_ENTRIES = 768, 9216
 # Spare room costs time in every solve, and more room costs a compile. Small graphs grow in larger strides.
 GROWTH, EARLY_GROWTH, MOST_GROWTH = 2, 4, 16
-SMALL = 2000  # variables
+SMALL = 5000  # coordinates
 FACTORS_FOR_EACH = 2  # expected variable, in a group of which no number is expected
 MOST_VARIANTS = 8  # unnamed groups with one residual's code: any more are likely to be a mistake
 
@@ -180,7 +180,8 @@ class Incremental:
         if _capacities(before) == _capacities(state):
             return state
         counts = {kind: rows.used for kind, rows in state.variables.items()}
-        growth: float = EARLY_GROWTH if sum(counts.values()) < SMALL else GROWTH
+        sizes = {kind: _kind(kind, state.variables).tangent_size for kind in counts}
+        growth: float = EARLY_GROWTH if sum(counts[kind] * sizes[kind] for kind in counts) < SMALL else GROWTH
         if known := [kind for kind in counts if counts[kind] <= self._expected.get(kind, 0)]:
             to_come = sum(self._expected[kind] for kind in known) / sum(counts[kind] for kind in known)
             growth = min(1.25 * to_come, MOST_GROWTH)
@@ -190,9 +191,8 @@ class Incremental:
             wanted = max(least, math.ceil(growth * rows.used))
             return rows.with_room(expected if rows.used <= expected else wanted)
 
-        sizes = {kind: _kind(kind, state.variables).tangent_size for kind in counts}
         variables = {
-            kind: roomy(rows, kind, LEAST_COORDINATES // sizes[kind])
+            kind: roomy(rows, kind, LEAST_COORDINATES // max(sizes[kind], 1))
             for kind, rows in state.variables.items()
         }
         groups = {}
