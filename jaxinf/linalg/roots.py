@@ -91,25 +91,40 @@ def marginalized(rows: Float[Array, "m n"], is_removed: Bool[Array, " n"]) -> Fl
     return _marginalized(rows, is_removed)[0]
 
 
-@jax.custom_jvp
-def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
-    """By Gram-Schmidt with pivoting. It also returns which removed columns were independent."""
-    lengths, least = column_lengths(rows), rank_tolerance(rows.dtype) ** 2
-    places = jnp.arange(len(is_removed), dtype=jnp.int32)
+def without_noise(rows: Float[Array, "m n"], lengths: Float[Array, " n"]) -> Float[Array, "m n"]:
+    """The rows, less the directions of A that hold only the rounding error of columns with these lengths.
 
-    def with_pivot(columns: Array, is_pivot: Array) -> tuple[Array, Array, Array]:
-        return columns, is_pivot, jnp.where(is_removed & ~is_pivot, _row_sums(columns**2), 0)
+    Left in, that error would add up from one marginalisation to the next, and at last pass for information.
+    """
+    is_unknown = jnp.ones(len(lengths), bool).at[-1].set(False)
+    columns, _ = _remainders(lax.stop_gradient(rows), lengths, is_unknown)
+    return rows - jnp.where(is_unknown[None], columns.T * lengths[None], 0)
+
+
+def _remainders(rows: Array, lengths: Array, is_candidate: Array) -> tuple[Array, Array]:
+    """Gram-Schmidt with pivoting: what the candidates leave of each scaled column, and which were pivots."""
+    least, places = rank_tolerance(rows.dtype) ** 2, jnp.arange(len(lengths), dtype=jnp.int32)
+
+    def with_squares(columns: Array, is_pivot: Array) -> tuple[Array, Array, Array]:
+        return columns, is_pivot, jnp.where(is_candidate & ~is_pivot, _row_sums(columns**2), 0)
 
     def project(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         columns, is_pivot, squares = state
         best = lax.argmax(squares, 0, jnp.int32)
         column = at(columns, best)
         shares = einsum("ij,j->i", columns, column) / at(squares, best)
-        return with_pivot(columns - jnp.outer(shares, column), is_pivot | (places == best))
+        return with_squares(columns - jnp.outer(shares, column), is_pivot | (places == best))
 
-    start = with_pivot(rows.T * divide_or_zero(1, lengths)[:, None], jnp.zeros_like(is_removed))
-    columns, is_pivot, _ = lax.while_loop(lambda state: jnp.max(state[2]) > least, project, start)
-    is_gone = is_removed | (_row_sums(columns**2) <= least).at[-1].set(False)
+    start = with_squares(rows.T * divide_or_zero(1, lengths)[:, None], jnp.zeros_like(is_candidate))
+    return lax.while_loop(lambda state: jnp.max(state[2]) > least, project, start)[:2]
+
+
+@jax.custom_jvp
+def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
+    """It also returns which removed columns were independent."""
+    lengths = column_lengths(rows)
+    columns, is_pivot = _remainders(rows, lengths, is_removed)
+    is_gone = is_removed | (_row_sums(columns**2) <= rank_tolerance(rows.dtype) ** 2).at[-1].set(False)
     return jnp.where(is_gone[None], 0, columns.T * lengths[None]), is_pivot
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinf.linalg.minimal_residual import minimal_residual
-from jaxinf.linalg.roots import compressed, marginalized
+from jaxinf.linalg.roots import compressed, marginalized, without_noise
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -57,6 +57,15 @@ def test_rounding_error_does_not_pass_for_information():
     u = np.random.default_rng(0).normal(size=5)
     rest = marginalized(np.stack([u, u / 3, np.ones(5)], axis=1), np.array([True, False, False]))
     assert not rest[:, :2].any() and rest[:, 2].any()
+
+
+def test_noise_along_a_null_direction_is_taken_out_and_weak_information_is_not():
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(size, 4)))[0] for size in (9, 4))
+    rows = np.column_stack([left * [1, 1, 1e-9, 1e-13] @ right, np.ones(9)])
+    cleaned = np.asarray(without_noise(rows, np.ones(5)))
+    np.testing.assert_allclose(np.linalg.svd(cleaned[:, :4])[1], [1, 1, 1e-9, 0], atol=1e-15, rtol=1e-6)
+    np.testing.assert_array_equal(cleaned[:, 4], 1)
 
 
 def test_unsymmetric_equations_within_the_range_of_the_preconditioner():

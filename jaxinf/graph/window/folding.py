@@ -17,7 +17,7 @@ from jaxinf.graph.priors import step_between
 from jaxinf.graph.stacks import take, where_rows
 from jaxinf.graph.window.problem import posed
 from jaxinf.graph.window.slots import Contents, Prior, marks_first
-from jaxinf.linalg.roots import compressed, marginalized
+from jaxinf.linalg.roots import column_lengths, compressed, marginalized, without_noise
 from jaxinf.nonlinear.arguments import ravel
 
 # Usually the prior is on under half of the coordinates, and few factors leave. Fixed shapes for that case
@@ -84,7 +84,10 @@ def folded(
         rows, own = model.root(columns), (is_removed, steps)
         removed, moves = own if columns is None else take(own, columns)
         is_finite = jnp.all(jnp.isfinite(einsum("ij,j->i", rows, jnp.ones_like(rows[0]))))
-        rows = marginalized(jnp.where(is_finite, rows, 0), jnp.append(removed, False))
+        whole = jnp.where(is_finite, rows, 0)
+        rows = marginalized(whole, jnp.append(removed, False))
+        if jnp.finfo(rows.dtype).bits <= 32:  # in float64 that noise takes millions of steps to matter
+            rows = without_noise(rows, column_lengths(whole))
         root = rows[:, :-1]
         # The model was for steps from the present values, and the prior is for steps from the first ones.
         offset = rows[:, -1] - einsum("kc,c->k", root, moves)
