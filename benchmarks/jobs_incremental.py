@@ -1,10 +1,14 @@
 """Pose graphs fed pose by pose, beside GTSAM's iSAM2. The answer compared is the final cost.
 
 Each new pose starts from the last estimate and its odometry, so the estimate is read after every update.
+`python -m benchmarks.jobs_incremental [TEXT]` prints the first run, a warm run and the final cost of each.
 """
 
+import sys
+import time
 from functools import partial
 
+import jax
 import numpy as np
 
 from benchmarks.job import Job
@@ -76,9 +80,27 @@ def isam2(path, is_careful):
 def incremental(name, knows_size):
     path = DATA / "g2o" / f"{name}.g2o"
     title = f"Incremental, {name}, size {'stated' if knows_size else 'unknown'}"
-    return Job(title, partial(ours, path, knows_size), {"iSAM2": partial(isam2, path, False)}, tolerance=1e-2)
+    peers = {"iSAM2": partial(isam2, path, False), "careful iSAM2": partial(isam2, path, True)}
+    return Job(title, partial(ours, path, knows_size), peers, tolerance=1e-3)
 
 
 JOBS = []
 if DATA.is_dir():
     JOBS += [incremental(name, knows) for name in ("intel", "input_M3500_g2o") for knows in (True, False)]
+
+
+def main(only=""):
+    jax.config.update("jax_enable_x64", True)
+    for job in (job for job in JOBS if only in job.name):
+        jax.clear_caches()
+        for name, contender in ({"jaxinf": job.ours} | job.peers).items():
+            run, times = contender(), [time.perf_counter()]
+            for _ in range(2):
+                cost = run()
+                times.append(time.perf_counter())
+            first, warm = np.diff(times)
+            print(f"{job.name}, {name}: first {first:.1f} s, warm {warm:.1f} s, cost {cost:.5f}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
