@@ -266,3 +266,17 @@ def test_a_state_is_a_pose_beside_vectors():
         predict(FIRST.pose, measure(), GRAVITY)
     with pytest.raises(ValueError, match="gravity has shape"):
         predict(FIRST, measure(), 9.81)
+
+
+def test_the_second_derivative_of_the_error_where_it_is_zero():
+    measured = measure()
+    start = np.append(GTSAM["first"][:10], GIVEN["bias"])
+    point = np.append(start, predict(State(start), measured, GRAVITY).parameters)
+    direction = np.cos(np.arange(32))
+
+    def total(x):
+        return error(State(x[:16]), State(x[16:]), measured, GRAVITY).sum()
+
+    both = jax.jit(lambda x: jax.jvp(jax.grad(total), (x,), (direction,)))
+    above, below = (both(point + step * direction)[0] for step in (1e-5, -1e-5))
+    assert_allclose(both(point)[1], (above - below) / 2e-5, atol=1e-7)
