@@ -24,6 +24,7 @@ from jaxinf.gaussian.information_rank import (
     moved_by_null_vectors,
     resolution,
     whitener_of,
+    without_traces,
 )
 from jaxinf.linalg.matrix import apply, diagonal, outer, product, symmetric_part
 
@@ -120,7 +121,8 @@ def rank(form: Form) -> tuple[Array, Array]:
 def null_space(form: Form) -> tuple[tuple[Array, Array, Array], Array]:
     found, conditions = examined(form)
     status, (matrix, _) = judged(conditions, form.symmetric())
-    whitener, moved = whitener_of(matrix, found.whitener), moved_by_null_vectors(found)
+    whitener = whitener_of(matrix, found.whitener)
+    moved = moved_by_null_vectors(without_traces(found, matrix))
     # This correction is zero but for rounding. It is here for its derivatives.
     null = found.null - product(product(product(found.null, matrix), whitener.T), whitener)
     basis = _with_value(jnp.where(moved, found.null, 0), null)[jnp.argsort(found.pivots, stable=True)].T
@@ -140,7 +142,7 @@ def to_moments(form: Form, functions: Array | None) -> tuple[Gaussian, Array]:
     mean, cov = apply(loadings.T, apply(whitener, vector)), _gram(loadings)
 
     def undetermined() -> Array:
-        return moved_by_null_vectors(found, lax.stop_gradient(functions)).any(0)
+        return moved_by_null_vectors(without_traces(found, matrix), lax.stop_gradient(functions)).any(0)
 
     free = rarely(~found.pivots.all(), undetermined, jnp.zeros(len(mean), bool))
     cov = jnp.where(free[:, None] | free[None], 0, cov)

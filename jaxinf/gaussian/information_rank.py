@@ -199,3 +199,17 @@ def moved_by_null_vectors(found: Elimination, functions: Array | None = None) ->
     doubt = jnp.minimum(level * found.lengths(responses), level**0.5 * norms)
     # A marginal's null vectors carry the errors of what cancelled. Turning one by √level changes no rank.
     return jnp.abs(changes) > outer(found.lengths(found.null), doubt) + level**0.5 * terms
+
+
+def without_traces(found: Elimination, matrix: Float[Array, "n n"]) -> Elimination:
+    """With zeros for the small entries of a null vector, if the pulls of its other entries on them cancel.
+
+    A factor that is a marginal has null vectors that are slightly off, and they leak into what is tied to
+    their differences. A weakly tied coordinate has a small entry too, but the pull on it does not cancel.
+    """
+    matrix, turn = lax.stop_gradient(matrix), resolution(matrix.dtype) ** 0.5
+    limits = turn * found.lengths(found.null)[:, None]
+    is_small = found.pivots[None] & (jnp.abs(found.null) * found.sizes[None] <= limits)
+    rest = jnp.where(is_small, 0, found.null)
+    cancels = jnp.abs(product(rest, matrix)) <= turn * product(jnp.abs(rest), jnp.abs(matrix))
+    return found._replace(null=jnp.where(jnp.all(cancels | ~is_small, 1, keepdims=True), rest, found.null))

@@ -136,6 +136,23 @@ def test_what_cancels_leaves_no_information(x64):
         assert_allclose(back.matrix, weak.matrix, atol=1e-9)
 
 
+def test_a_difference_of_a_marginals_coordinates_stays_determined(x64):
+    rng = np.random.default_rng(0)
+    links = EYE[[0, 1, 0, 3]] - EYE[[2, 3, 1, 4]]
+    for _ in range(10):
+        rows = links * np.array([1e3, 1e3, 1, 1])[:, None] * rng.uniform(0.5, 2, (4, 1))
+        marginal = InformationGaussian(rows.T @ rows, np.zeros(N)).marginalize([0, 1]).embed([2, 3, 4], N)
+        # x₀ measures x₂ − x₃, and x₁ measures x₀.
+        ties = np.array([[1.0, 0, -1, 1, 0], [1, -1, 0, 0, 0]])
+        form = marginal * InformationGaussian(ties.T @ ties, np.zeros(N))
+        variance = (1 / rows[:3].max(1) ** 2).sum()
+        assert_array_equal(form.null_space().determined, [True, True, False, False, False])
+        assert_allclose(np.diag(form.to_moments().cov), [variance + 1, variance + 2, *[np.inf] * 3])
+    # A coordinate that hangs on by a thread has a small share in the null vector too.
+    rows = LINKS * np.array([1, 1, 1, 1e-9])[:, None]
+    assert not InformationGaussian(rows.T @ rows, np.zeros(N)).null_space().determined.any()
+
+
 def test_faint_and_negative_information_survive(x64):
     anchored = InformationGaussian(CHAIN + np.diag([1e-11, 0, 0, 0, 0]), np.zeros(N))
     assert_allclose(anchored.marginal(4).matrix, 1e-11, rtol=1e-3)
