@@ -8,12 +8,15 @@ behind. So if the solver would stop while its model still promises a decrease, i
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinf._core.maths import divide_or_zero, select
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Status
 from jaxinf.linalg.qr import safe_length
@@ -21,13 +24,15 @@ from jaxinf.nonlinear.bounded_step import bounded_trial
 from jaxinf.nonlinear.box import Box
 from jaxinf.nonlinear.chart import Chart
 from jaxinf.nonlinear.problem import Problem, Vector
-from jaxinf.nonlinear.steps import StepRule
+from jaxinf.nonlinear.secants import OFF, Secants
+from jaxinf.nonlinear.steps import GaussNewton, StepRule
 from jaxinf.nonlinear.stopping import Progress, Stopping, cost_resolution, rounding
 from jaxinf.nonlinear.system import LinearSolver, System
 
 RUNNING = -1
 RISE_TOWARDS_A_ZERO = 0.01  # of |r|², in one step, under a model whose slopes are not the cost's
 LEAST_GAIN = 1e-4
+PLAIN_ITERATIONS = 8  # before such a model's steps may be accelerated
 
 
 @record
@@ -55,6 +60,7 @@ class State:
     scale: Vector  # the largest norm that each column of the Jacobian has had since the last start
     radius: Array  # of the region, in the units of the residual
     progress: Progress
+    secants: Secants | None  # under a model whose slopes are not the cost's
     is_start: Array  # whether the trial point is a start, and not a step of the model
     restart_norm: Array  # |r| at the last restart
     iterations: Array
@@ -79,6 +85,8 @@ class Outcome(NamedTuple):
 
     gain: Array  # the decrease of the cost, over the decrease that the model predicted
     best_fraction: Array  # of the step, at which a parabola through the costs is lowest
+    is_unresolved: Array  # whether the change of the cost is too small to judge the step by
+    is_harmless: Array  # whether the cost did not rise by more than that
 
 
 def initial_state(problem: Problem, point: Array, blank: System, settings: Settings) -> State:
@@ -98,6 +106,7 @@ def initial_state(problem: Problem, point: Array, blank: System, settings: Setti
         scale=jnp.zeros_like(x0),
         radius=jnp.zeros((), x0.dtype),
         progress=Progress.at(x0),
+        secants=Secants.none(x0) if blank.slope_error else None,
         is_start=jnp.bool_(True),
         restart_norm=jnp.full((), jnp.inf, x0.dtype),
         iterations=jnp.int32(-1),
@@ -119,6 +128,11 @@ def advance(
     step = state.trial - state.x
     velocity = step if state.correction is None else step - state.correction
     outcome = _judge(state.x, step, velocity, state.system, at_trial)
+    secants = state.secants
+    if secants is not None:
+        is_accelerated = _accelerates(state, secants, outcome)
+        # The model predicts nothing for such a step, so the region stays as it is.
+        outcome = outcome._replace(gain=jnp.where(is_accelerated, 0.5, outcome.gain))
     is_better = jnp.where(is_start, _suits_a_restart(state.system, at_trial), outcome.gain > LEAST_GAIN)
     accepted = (iterations == 0) | is_better
     there = (state.trial, None, at_trial) if chart is None else (chart.center, chart.anchor, at_trial)
@@ -139,13 +153,21 @@ def advance(
         is_open |= has_arrived & ~(_has_jacobian(at_trial) & jnp.isfinite(at_trial.residual_norm))
         box = box.narrowed(x, is_open, system.sensitivity())
     free = free_parameters(box, x, system)
-    reduced = system.for_region(rule, state.system, scale, radius).restricted(free)
+    damped = system.for_region(rule, state.system, scale, radius)
+    if secants is not None:
+        undamped = system.for_region(GaussNewton(), state.system, scale, radius)
+        damped = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_accelerated, a, b), undamped, damped)
+    reduced = damped.restricted(free)
     gauss_newton = reduced.gauss_newton_step()
     progress = state.progress.after(x, reduced, gauss_newton, scale, accepted)
     converged = stopping.has_converged(x, reduced, gauss_newton, progress, state.promise)
     restart_point, fresh_progress = progress.afresh(x)
     if box is None or free is None:
         next_step, damping = rule.step(reduced, gauss_newton, scale, radius)
+        if secants is not None:
+            accelerated = functools.partial(secants.after, step, gauss_newton, scale)
+            plain = secants._replace(used=jnp.int32(OFF)), next_step
+            secants, next_step = rarely(is_accelerated, accelerated, plain)
         system, trial = reduced, x + next_step
     else:
         trial, damping = bounded_trial(rule, box, x, system, free, reduced, scale, radius)
@@ -184,11 +206,19 @@ def advance(
         scale=scale,
         radius=radius,
         progress=select(restarts, fresh_progress, progress),
+        secants=secants,
         is_start=restarts,
         restart_norm=jnp.where(restarts, system.residual_norm, state.restart_norm),
         iterations=iterations,
         status=status,
     )
+
+
+def _accelerates(state: State, secants: Secants, outcome: Outcome) -> Array:
+    """From when plain steps overshoot or circle where the cost is no guide, until the cost clearly rises."""
+    falters = outcome.is_unresolved & ((outcome.gain < 0.75) | (state.progress.idle >= 2))
+    begins = falters & (state.iterations >= PLAIN_ITERATIONS)
+    return ~state.is_start & outcome.is_harmless & (begins | (secants.used != OFF))
 
 
 def _suits_a_restart(here: System, there: System) -> Array:
@@ -227,7 +257,7 @@ def _judge(x: Vector, step: Vector, velocity: Vector, here: System, there: Syste
     is_usable = jnp.isfinite(decrease) & _has_jacobian(there) & (predicted > 0)
     gain = jnp.where(is_usable, decrease / predicted, -jnp.inf)
     best_fraction = jnp.where(is_usable, divide_or_zero(slope, 2 * (decrease + slope)), 0.25)
-    return Outcome(gain, best_fraction)
+    return Outcome(gain, best_fraction, is_unresolved, (measured >= -resolution) & _has_jacobian(there))
 
 
 def _resized(radius: Array, step_size: Array, outcome: Outcome) -> Array:
