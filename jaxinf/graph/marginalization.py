@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.arguments import float_dtype
 from jaxinf._core.maths import constant_unless, einsum, nan_unless, sqrt_or_zero
 from jaxinf._core.status import Check, Status, first_failure
-from jaxinf.graph.formulation import Residuals, as_factor_mask, run
-from jaxinf.graph.fronts import Assembly, Batch, Plan, Sweep, plan_for
+from jaxinf.graph.faint_factors import has_faint_factor
+from jaxinf.graph.formulation import Residuals, arguments_of, as_factor_mask, run
+from jaxinf.graph.front_tables import Assembly, Batch, Plan, Sweep
+from jaxinf.graph.fronts import plan_for
 from jaxinf.graph.indices import Indices
 from jaxinf.graph.jacobian import weighted_rows
 from jaxinf.graph.model import Factor, Graph, MarginalPrior
@@ -36,7 +39,9 @@ def marginalize(
     are renumbered in order: `graph.fixed` follows them, and `graph.ids` holds the numbers that they had.
 
     The priors have derivatives in the factors' data, args, weights and losses, and in the values. Invalid
-    weights, or a residual that is not finite, raise `ValueError`; under `jit` they make the priors NaN.
+    weights, or a residual that is not finite, raise `ValueError`; under `jit` they make the priors NaN. So
+    does a factor that would be lost in the rounding of a stiffer link, although a plain call first turns to
+    float64.
 
     Args:
         graph: The factors.
@@ -126,7 +131,9 @@ def _priors(
     chosen = Indices({kind: np.flatnonzero(~own) for kind, own in is_kept.items()}, "variables")
     plan, neighbours = plan_for(topology, chosen, heights)
 
-    results = run(_marginalize, touching, topology, stacks, (plan, first_estimates))
+    is_removed = {kind: ~own for kind, own in is_kept.items()}
+    is_anchored = [prior.is_anchored for prior in topology.priors]
+    results = _resolved(touching, topology, stacks, (plan, is_removed, is_anchored, first_estimates))
     for batch, indices, numbers in zip(plan.batches, neighbours, results, strict=True):
         variables = {kind: (np.cumsum(is_kept[kind]) - 1)[own] for kind, own in indices.items()}
         points, root, offset = numbers
@@ -136,15 +143,31 @@ def _priors(
         )
 
 
+def _resolved(graph: Graph, topology: Topology, stacks: dict[str, Any], options: Any) -> list[Any]:
+    """The numbers of each batch of priors. A plain call turns to float64 if float32 would lose a factor."""
+    results, is_faint = run(_marginalize, graph, topology, stacks, options)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(results)) or not is_faint:
+        return results
+    dtype = float_dtype(stacks, arguments_of(graph, topology))
+    if dtype == np.float64 or jax.default_backend() == "tpu":
+        raise ValueError(
+            f"a factor on a removed variable is so much weaker than a link on it that {dtype} would lose it: "
+            "soften the link, keep the variable, or leave out the weak factor"
+        )
+    with jax.enable_x64(True):
+        wide = _resolved(graph, topology, jax.tree.map(lambda a: np.asarray(a, np.float64), stacks), options)
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf, dtype)), wide)
+
+
 def _marginalize(
-    problem: Problem, point: Array, checks: list[Check], _: Any, options: tuple[Plan, bool]
-) -> tuple[list[Any], Array]:
-    plan, first_estimates = options
-    is_finite = jnp.stack(
-        [jnp.isfinite(own).all() for own in _linearized(*lax.stop_gradient((problem, point)))[0]]
-    )
+    problem: Problem, point: Array, checks: list[Check], _: Any, options: tuple[Plan, Any, list[bool], bool]
+) -> tuple[tuple[list[Any], Array], Array]:
+    plan, is_removed, is_anchored, first_estimates = options
+    constants = _linearized(*lax.stop_gradient((problem, point)))[0]
+    is_finite = jnp.stack([jnp.isfinite(own).all() for own in constants])
+    is_faint = has_faint_factor(problem, constants, is_removed, is_anchored)
     status = first_failure([*checks, Check(is_finite, Status.INVALID_VALUES, "")])
-    is_valid = status == int(Status.SUCCESS)
+    is_valid = (status == int(Status.SUCCESS)) & ~is_faint
     problem, point = constant_unless(is_valid, (problem, point))
 
     sources, excesses = _linearized(problem, point)
@@ -174,7 +197,7 @@ def _marginalize(
             ]
             offset -= einsum("nkc,nc->nk", root, jnp.concatenate(steps, axis=1))
         results.append((own, *nan_unless(is_valid, (root, offset))))
-    return results, status
+    return (results, is_faint), status
 
 
 @jax.jit

@@ -260,6 +260,44 @@ def test_derivatives_through_priors_and_a_solve():
     assert_allclose(result(p)[1], differences, rtol=1e-5, atol=1e-6)
 
 
+def squared(z, target):
+    return jnp.array([z[0] ** 2 - z[1] ** 2, 2 * z[0] * z[1]]) - target
+
+
+def test_a_solve_converges_far_from_its_first_estimates():
+    # The Jacobian of a complex square turns and grows with z, so plain steps circle and overshoot.
+    prior = MarginalPrior({"x": [[0]]}, {"x": np.eye(1, 2)[None]}, np.eye(3, 2)[None] / 10, np.zeros((1, 3)))
+
+    def solved(target, spread):
+        pair = Factor(squared, [("x", [0, 0])], jnp.stack([target + spread, target - spread]))
+        return ji.solve(Graph([prior, pair]), {"x": np.eye(1, 2)})
+
+    targets = np.array([2, 2, 2, 4, 4]) ** 2 * np.exp(2j * np.array([0.6, 0.6, 0.9, 0.9, 0.9]))
+    found = jax.jit(jax.vmap(solved))(np.c_[targets.real, targets.imag], np.array([0.0, 30, 30, 0, 30]))
+    # The gradient by the first estimates is 4 (z² − target) + (z − 1) / 100.
+    expected = [max(np.roots([4, 0.01, -4 * target - 0.01]), key=np.real) for target in targets]
+    assert found.success.all()
+    assert_allclose(np.asarray(found.x["x"])[:, 0] @ [1, 1j], expected, rtol=1e-6)
+
+
+def test_information_passes_a_stiff_link_or_fails():
+    def information(deviation, dtype):
+        # It has come as far as a prior on x[0].
+        numbers = np.zeros((1, 1), dtype), np.eye(2, 1, dtype=dtype)[None], np.zeros((1, 2), dtype)
+        prior = MarginalPrior({"x": [[0]]}, {"x": numbers[0]}, *numbers[1:], is_anchored=True)
+        link = ji.graph.between("x", [0], [1], np.ones(1, dtype), weights=ji.StandardDeviation(deviation))
+        rest, _ = marginalize(Graph([prior, link]), {"x": np.arange(2, dtype=dtype)}, {"x": [0]})
+        return jnp.sum(rest.factors[-1].root ** 2)
+
+    with jax.enable_x64(False):
+        passed = information(1e-7, np.float32)
+        traced = jax.vmap(lambda deviation: information(deviation, np.float32))(jnp.array([1e-3, 1e-7]))
+    assert passed.dtype == np.float32
+    assert_allclose([passed, *traced], [1, 1, np.nan], rtol=1e-5)
+    with pytest.raises(ValueError, match="float64 would lose it"):
+        information(1e-13, np.float64)
+
+
 def test_a_failed_member_is_nan_with_derivative_zero(dtype):
     def information(weight):
         links = ji.graph.between("x", [0, 1], [1, 2], [1.0, 1.0], weights=weight)
