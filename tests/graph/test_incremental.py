@@ -15,7 +15,6 @@ import jaxinf as ji
 from jaxinf.graph import Incremental, between
 from jaxinf.graph.incremental import programs
 from jaxinf.lie import SE2
-from jaxinf.nonlinear.solve import Solution
 from tests.graph import scenes
 
 # The minima for the first so many poses, by GTSAM 4.3's Levenberg-Marquardt to a relative decrease of 1e-12.
@@ -150,7 +149,7 @@ def test_the_number_of_programs_is_logarithmic(expected, most, x64, monkeypatch)
     def only_note_the_shapes(forms, factors, values, *rest):
         leaves, structure = jax.tree.flatten((factors, values, rest))
         shapes.add((forms, structure, tuple(map(np.shape, leaves))))
-        return Solution(values, 0.0, 0, 0)
+        return programs.Outcome(values, 0, 0, 0.0, 0.0)
 
     monkeypatch.setattr(programs, "solve", only_note_the_shapes)
     solver, sizes = Incremental(expected), np.unique(np.geomspace(1, 20_000, 60).astype(int))
@@ -233,8 +232,54 @@ def test_small_costs_add_up_to_a_solve_and_fixing_holds_a_variable(x64):
         solver.get("x", 3)
 
 
-def test_a_failure_is_reported_and_the_next_update_goes_on():
-    solver, root = Incremental(max_iterations=1), ji.graph.Factor(lambda x: x**3 - 8, [("x", 0)])
+def test_a_new_variable_is_solved_for_however_weak_its_factor(x64):
+    solver = started()
+    solver.update(factors=step(0, 1, [3.0]))
+    assert_allclose(solver.update(ONE, step(measured=[100.0], weights=1e-10)).x["x"], [0, 2, 102])
+
+
+def test_the_allowance_stops_growing_with_the_graph(x64, monkeypatch):
+    monkeypatch.setattr("jaxinf.graph.incremental.solver.MOST_REDUNDANCY", 2)
+    solver = started(accuracy=0.01)
+    solver.update(factors=step([0] * 200, 1, [0.0, 2.0] * 100))
+    # These cost 0.00125 and 0.125, of 100. Only 2 of the 200 redundant residuals count.
+    assert [solver.update(factors=step(0, 1, [z])).iterations > 0 for z in (1.05, 1.5)] == [False, True]
+
+
+def cube_error(x, measured):
+    return x**3 - measured
+
+
+def cubes(measured, scale):
+    return ji.graph.Factor(cube_error, [("x", [0] * len(measured))], np.array(measured), loss=ji.Huber(scale))
+
+
+def test_outliers_under_a_loss_do_not_loosen_the_estimate(x64):
+    # The outliers' pulls cancel, so the cube is the mean of the other measurements.
+    solver = Incremental()
+    assert_allclose(solver.update({"x": [2.05]}, cubes([8.0, 8.0, 1e5, -1e5], 1.0)).x["x"] ** 3, 8, atol=0.01)
+    assert_allclose(solver.update(factors=cubes([8.9], 1.0)).x["x"] ** 3, 8.3, atol=0.01)
+
+
+def test_whole_numbers_and_fractions_share_a_stack(x64):
+    solver = Incremental()
+    solver.update({"x": [0, 1]}, step(0, 1, [1]), fixed={"x": 0})
+    for measured, mean in (1.5, 1.25), (5, 2.5):
+        assert_allclose(solver.update(factors=step(0, 1, [measured])).x["x"], [0, mean])
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_costs_beyond_the_range_of_float32_still_lead_to_solves(unit):
+    solver = Incremental()
+    solver.update({"x": [0.0, unit]}, step(0, 1, [unit]), fixed={"x": 0})
+    for measured, mean in (3, 2), (5, 3):
+        sol = solver.update(factors=step(0, 1, [measured * unit]))
+        assert sol.success
+        assert_allclose(sol.x["x"], [0, mean * unit], rtol=1e-5)
+
+
+def test_a_failure_is_reported_and_the_next_update_goes_on(x64):
+    solver, root = Incremental(max_iterations=1), cubes([8.0], 1e3)
     assert solver.update({"x": [5.0]}, root).status == ji.Status.MAX_ITERATIONS
     statuses = [solver.update().status for _ in range(8)]
     assert statuses[-1] == ji.Status.SUCCESS

@@ -72,7 +72,7 @@ class Arrival(NamedTuple):
             skeleton,
             tuple((own.shape, own.dtype, own.tobytes()) for own in shared if own is not None),
             structure,
-            tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves),
+            tuple((leaf.shape[1:], leaf.dtype == bool) for leaf in leaves),
             type(factor.weights) if isinstance(factor.weights, WEIGHT_KINDS) else factor.weights is None,
             arguments.flatten(factor.loss)[1],
         )
@@ -85,8 +85,8 @@ class Admitted(NamedTuple):
 
     stored: Stored
     weights: Any
-    cost: float
-    rounding: float  # the part of the cost that is owed to the rounding of the variables
+    misfits: np.ndarray  # √(2 cost) of each
+    is_met: np.ndarray  # to the rounding of its variables
 
 
 class Group(NamedTuple):
@@ -144,19 +144,19 @@ class Group(NamedTuple):
 
         batches = np.resize(places, (-(-len(places) // BATCH), BATCH))
         table = np.concatenate([np.asarray(own) for own in map(inspected, batches)])[: len(places)]
-        status, costs, is_rounding, root = *table[:, :3].T, table[:, 3:]
+        status, misfits, is_rounding, root = *table[:, :3].T, table[:, 3:]
         if status.any():
             options = programs.weighing(name, *given[2:])._replace(mask=mask)
             refuse_invalid(None, status.max(), lambda: term_of(options, (count, self.width), dtype)[1])
-        if not np.isfinite(cost := float(costs.sum())):
+        if not np.isfinite(misfits).all():
             raise ValueError(
                 f"factors[{name!r}] has a residual or Jacobian that is NaN or infinite at the present values "
-                f"(first at index [{places[np.argmin(np.isfinite(costs))]}])"
+                f"(first at index [{places[np.argmin(np.isfinite(misfits))]}])"
             )
         indices, data, weights, loss = given if mask is None else _taken(given, places)
         if isinstance(weights, Covariance | Information):
             root = root.reshape(-1, self.width, self.width)
-        return Admitted(Stored(indices, data, root, loss), weights, cost, float(costs @ is_rounding))
+        return Admitted(Stored(indices, data, root, loss), weights, misfits, is_rounding > 0)
 
     def extended(self, new: Admitted) -> "Group":
         """The group with further factors."""

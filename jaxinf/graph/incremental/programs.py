@@ -11,7 +11,7 @@ from jax import Array
 from jaxinf._core.records import record
 from jaxinf._core.status import first_failure
 from jaxinf.gaussian.weights import Whitener
-from jaxinf.graph.formulation import Description, problem_of, stack_of, term_of, total_cost
+from jaxinf.graph.formulation import Description, problem_of, stack_of, term_of
 from jaxinf.graph.jacobian import linearize
 from jaxinf.graph.stacks import Stack
 from jaxinf.graph.stopping import ByCost, default_tolerance
@@ -23,7 +23,7 @@ from jaxinf.linalg.qr import safe_length
 from jaxinf.nonlinear.arguments import Skeleton, ravel
 from jaxinf.nonlinear.chart import coordinates
 from jaxinf.nonlinear.problem import Vector
-from jaxinf.nonlinear.solve import Options, Solution, solve_problem
+from jaxinf.nonlinear.solve import Options, solve_problem
 from jaxinf.nonlinear.stopping import Progress
 from jaxinf.nonlinear.system import System
 from jaxinf.nonlinear.terms import Term
@@ -71,9 +71,10 @@ def weighing(name: Any, weights: Any, loss: Any) -> Description:
 
 @functools.partial(jax.jit, static_argnums=0)
 def inspect(form: Form, shared: list[Any], variables: list[Any], data: Any, weights: Any, loss: Any) -> Array:
-    """A row for each factor: the status of its options, its cost, whether that is mere rounding, its root.
+    """A row for each factor: the status of its options, its misfit, whether that is mere rounding, its root.
 
-    The cost is NaN unless the Jacobian is finite too. Such a factor would spoil every later solve.
+    The misfit is √(2 cost), which is in range in any units. It is NaN unless the Jacobian is finite too: such
+    a factor would spoil every later solve.
     """
     stack, shape, values = stack_on(form, shared, variables, data)
     point, kinds = ravel(values), tuple(kind_of(*item) for item in sorted(values.items()))
@@ -83,10 +84,10 @@ def inspect(form: Form, shared: list[Any], variables: list[Any], data: Any, weig
     sizes = [jnp.abs(coordinates(values[slot])).reshape(shape[0], -1) for slot in stack.kinds]
     effects = times(jnp.abs(jnp.concatenate(blocks, axis=2)), jnp.concatenate(sizes, axis=1))
     is_rounding = jnp.all(jnp.abs(residuals) <= ROUNDING * jnp.finfo(point.dtype).eps * effects, axis=1)
-    cost = jnp.sum(dataclasses.replace(term, whitener=None).rooted(residuals) ** 2, axis=1) / 2
-    cost = jnp.where(jnp.all(jnp.isfinite(residuals + effects), axis=1), cost, jnp.nan)
+    misfit = jax.vmap(safe_length)(dataclasses.replace(term, whitener=None).rooted(residuals))
+    misfit = jnp.where(jnp.all(jnp.isfinite(residuals + effects), axis=1), misfit, jnp.nan)
     root = jnp.ones_like(residuals) if term.whitener is None else term.whitener.root.reshape(shape[0], -1)
-    figures = jnp.full(shape[0], first_failure(checks)), cost, is_rounding
+    figures = jnp.full(shape[0], first_failure(checks)), misfit, is_rounding
     return jnp.column_stack([*(own.astype(point.dtype) for own in figures), root])
 
 
@@ -137,6 +138,16 @@ class Limits(NamedTuple):
     sample: Any
 
 
+class Outcome(NamedTuple):
+    """How a solve ended."""
+
+    x: dict[str, Any]
+    status: Any
+    iterations: Any
+    misfit: Any  # √(2 cost)
+    pull: Any  # the norm of the residuals under their robust weights, to which an outlier adds little
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def solve(
     forms: tuple[Form, ...],
@@ -145,7 +156,7 @@ def solve(
     is_fixed: dict[str, Array],
     solver: GraphSolver,
     limits: Limits,
-) -> Solution:
+) -> Outcome:
     """The minimum near `values`. No factor acts on a spare variable, so it stays where it is."""
     start, kinds = ravel(values), solver.elimination.kinds
     stacks, terms, rows = [], [], 0
@@ -166,8 +177,11 @@ def solve(
     solution = solve_problem(problem, start, [], values, (), Options(linear_solver=solver), stopping)
     x = problem.function.with_fixed(solution.x)  # type: ignore[attr-defined]
     # The solver's own cost is from before its last step.
-    cost = total_cost(terms, problem.function(ravel(x)))
-    return dataclasses.replace(solution, x=x, cost=cost)
+    pairs = list(zip(terms, problem.function(ravel(x)), strict=True))
+    misfit = pull = safe_length(ravel([term.rooted(raw) for term, raw in pairs]))
+    if has_loss:
+        pull = safe_length(ravel([term.robust_weight(raw) * term.whitened(raw) for term, raw in pairs]))
+    return Outcome(x, solution.status, solution.iterations, misfit, pull)
 
 
 def _roles(stacks: list[Stack], kinds: tuple[Kind, ...]) -> tuple[Array, Array]:

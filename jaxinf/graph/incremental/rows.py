@@ -56,12 +56,23 @@ class Rows(NamedTuple):
         """With further rows. If they do not fit, it is left with none to spare."""
         given = jax.tree.leaves(rows)
         used = self.used + len(given[0])
-        leaves = self.with_room(used).leaves
+        dtypes = [_holding(leaf.dtype, new.dtype) for leaf, new in zip(self.leaves, given, strict=True)]
+        leaves, spare = (
+            [leaf.astype(dtype, copy=False) for leaf, dtype in zip(own, dtypes, strict=True)]
+            for own in (self.with_room(used).leaves, self.spare)
+        )
         for leaf, new in zip(leaves, given, strict=True):
             leaf[self.used : used] = new
-        return Rows(self.structure, leaves, self.spare, used)
+        return Rows(self.structure, leaves, spare, used)
 
     def wipe(self) -> None:
         """Undo what `appended` has written into the spare rows."""
         for leaf, row in zip(self.leaves, self.spare, strict=True):
             leaf[self.used :] = row
+
+
+def _holding(old: np.dtype, new: np.dtype) -> np.dtype:
+    """A dtype for both. Measurements may be written as 1 at first, and as 1.5 later."""
+    if old == new or old.kind == "f":
+        return old
+    return new if new.kind == "f" else np.promote_types(old, new)

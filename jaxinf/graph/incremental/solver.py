@@ -27,7 +27,10 @@ LEAST_COORDINATES, LEAST_ENTRIES = 768, 9216
 GROWTH, EARLY_GROWTH, MOST_GROWTH = 2, 4, 16
 SMALL = 5000  # coordinates
 FACTORS_FOR_EACH = 2  # expected variable, in a group of which no number is expected
-MOST_VARIANTS = 8  # unnamed groups with one residual's code: any more are likely to be a mistake
+MOST_VARIANTS = 8  # unnamed groups with the same kinds and code: any more are likely to be a mistake
+# An excess of a fraction a of the cost is an error of up to √(a × redundancy) standard deviations, which
+# may all lie in the newest variable. Beyond this redundancy, the fraction shrinks.
+MOST_REDUNDANCY = 10_000
 
 
 class State(NamedTuple):
@@ -38,9 +41,11 @@ class State(NamedTuple):
     groups: dict[Hashable, Group]
     dtype: Any = None
     is_grounded: bool = False
-    cost: float = 0
-    solved_cost: float = 0  # after the last solve
-    debt: float = 0  # the cost that has arrived since
+    # A misfit is √(2 cost), which is in range in any units.
+    misfit: float = 0
+    solved_misfit: float = 0  # after the last solve
+    debt: float = 0  # the misfit that has arrived since, or infinity if some new variable is only a guess
+    share: float = 1  # the part of the cost of which the accuracy is a fraction
     status: int = int(Status.SUCCESS)
     iterations: int = 0
 
@@ -98,9 +103,12 @@ class Incremental:
         try:
             state = self._extended(before, _by_name(variables, "variables", "stacks"), Graph(factors, fixed))
             # No factor has a negative cost, so the minimum is no lower than it was.
-            is_close = state.debt <= self._accuracy / 2 * state.solved_cost
+            is_close = state.debt <= math.sqrt(self._accuracy / 2 * state.share) * state.solved_misfit
             if not is_close or state.status != Status.SUCCESS:
-                state = self._solved(state, self._accuracy / 2)
+                share, state = state.share, self._solved(state, self._accuracy / 2 * state.share)
+                # A new outlier has raised the cost, and with it what the solve was allowed to leave.
+                if state.share < share / 2 and state.status == Status.SUCCESS and self._accuracy:
+                    state = self._solved(state, self._accuracy / 2 * state.share)
         except BaseException:
             for rows in *before.variables.values(), *(group.rows for group in before.groups.values()):
                 assert rows is not None
@@ -113,14 +121,20 @@ class Incremental:
     def refine(self) -> Solution:
         """Solve to the full accuracy of `solve`. It needs no further compile."""
         if self._state.groups:
-            self._state = self._solved(self._state, 0)
+            try:
+                self._state = self._solved(self._state._replace(iterations=0), 0)
+            except BaseException:
+                self._planner.forget()
+                raise
         return self.solution
 
     @property
     def solution(self) -> Solution:
         """What the last update returned."""
         state = self._state
-        figures: Any = np.array(state.cost, state.dtype), np.int32(state.status), np.int32(state.iterations)
+        with np.errstate(over="ignore"):
+            cost = np.array(state.misfit * state.misfit / 2, state.dtype)
+        figures: Any = cost, np.int32(state.status), np.int32(state.iterations)
         return Solution(self.values, *figures)
 
     @property
@@ -153,11 +167,12 @@ class Incremental:
             if (rows := _with_starts(variables.get(kind), kind, stack, dtype)) is not None:
                 variables[kind] = rows
 
-        joined, cost, rounding, residuals = [], 0.0, 0.0, 0
+        joined, misfits, is_met, residuals = [], [], [], 0
         for name, factor in graph.factors.items():
             if factor.size and (new := _gather(groups, name, factor, variables, dtype)) is not None:
                 joined.append(list(zip(factor.kinds, new.stored.indices, strict=True)))
-                cost, rounding = cost + new.cost, rounding + new.rounding
+                misfits.append(new.misfits)
+                is_met.append(new.is_met)
                 residuals += math.prod(new.stored.root.shape[:2])
         for kind, indices in graph.fixed.items():
             if len(held := _checked(variables, kind, indices, "fixed")):
@@ -168,12 +183,11 @@ class Incremental:
         is_grounded = ties.is_grounded(before.is_grounded, old, now, joined)
         unknowns = sum((now[kind] - old.get(kind, 0)) * _kind(kind, variables).tangent_size for kind in now)
         # Factors that only determine the new variables are met as well as they can be.
-        debt = before.debt + max(cost - (rounding if residuals <= unknowns else 0), 0)
-        dtype = dtype if variables else None
-        state = State(
-            variables, fixed, groups, dtype, is_grounded, before.cost + cost, before.solved_cost, debt
-        )
-        return self._with_room(before, state._replace(status=before.status))
+        owed = misfits if residuals > unknowns else [m[~met] for m, met in zip(misfits, is_met, strict=True)]
+        debt = math.inf if _has_guess(old, joined, is_met) else _total(before.debt, owed)
+        state = before._replace(variables=variables, fixed=fixed, groups=groups, is_grounded=is_grounded)
+        misfit, dtype = _total(before.misfit, misfits), dtype if variables else None
+        return self._with_room(before, state._replace(dtype=dtype, misfit=misfit, debt=debt, iterations=0))
 
     def _with_room(self, before: State, state: State) -> State:
         """If any stack is new or has overflowed, enlarge all that will need it soon, for one compile."""
@@ -220,15 +234,34 @@ class Incremental:
             solver,
             programs.Limits(state.dtype.type(accuracy), self._max_iterations, _sample(kinds, counts)),
         )
-        status, cost = int(solution.status), float(solution.cost)
+        status, misfit, pull = int(solution.status), float(solution.misfit), float(solution.pull)
         if status in (Status.NONFINITE_RESIDUAL, Status.NONFINITE_JACOBIAN):
             raise ValueError(f"the graph cannot be solved from its present values: {Status(status).message}")
         variables = {
             kind: rows._replace(leaves=[np.array(leaf) for leaf in jax.tree.leaves(solution.x[kind])])
             for kind, rows in state.variables.items()
         }
-        solved = state._replace(variables=variables, status=status, iterations=int(solution.iterations) + 1)
-        return solved._replace(cost=cost, solved_cost=cost, debt=0)
+        redundancy = sum(group.width * group.rows.used for group in groups if group.rows is not None)
+        redundancy -= sum(count * kind.tangent_size for kind, count in zip(kinds, counts, strict=True))
+        share = (pull / misfit if pull < misfit else 1) ** 2 / max(redundancy / MOST_REDUNDANCY, 1)
+        iterations = state.iterations + int(solution.iterations) + 1
+        solved = state._replace(variables=variables, status=status, iterations=iterations)
+        return solved._replace(misfit=misfit, solved_misfit=misfit, debt=0, share=share)
+
+
+def _total(misfit: float, more: list[np.ndarray]) -> float:
+    return math.hypot(misfit, *(value for own in more for value in own.tolist()))
+
+
+def _has_guess(old: dict[str, int], joined: list[ties.Slots], is_met: list[np.ndarray]) -> bool:
+    """Whether the start of a new variable meets none of its factors. Weak ones would leave it there."""
+    touched: dict[bool, set[tuple[str, int]]] = {False: set(), True: set()}
+    for slots, marks in zip(joined, is_met, strict=False):
+        for kind, indices in slots:
+            for index, mark in zip(indices.tolist(), marks.tolist(), strict=True):
+                if index >= old.get(kind, 0):
+                    touched[mark].add((kind, index))
+    return not touched[False] <= touched[True]
 
 
 def _by_name(given: Any, name: str, contents: str) -> Mapping[str, Any]:
@@ -285,7 +318,9 @@ def _gather(
     if (group := groups.get(key)) is None:
         group = Group.like(arrival, variables)
         variants = [
-            own for known, own in groups.items() if not isinstance(known, str) and own.code == group.code
+            own
+            for known, own in groups.items()
+            if not isinstance(known, str) and own.form.kinds == factor.kinds and own.code == group.code
         ]
         if not isinstance(key, str) and len(variants) >= MOST_VARIANTS:
             raise ValueError(
