@@ -57,7 +57,10 @@ class Status(enum.IntEnum):
     INVALID_OPTION = 29, "a numerical option, such as a step size or a damping, is outside its range"
     INVALID_PRIOR = 30, "prior has a parameter outside its range"
     INVALID_MARGINAL_PRIOR = 31, "a marginal prior is not finite, or the last row of its root is not zero"
-    INVALID_READINGS = 34, "an inertial reading that is not masked, or its bias, is NaN or infinite"
+    INVALID_READINGS = (
+        34,
+        "an unmasked inertial reading or its bias is NaN or infinite, or the motion overflows",
+    )
     INVALID_INTERVALS = 35, "dt holds an interval that is negative, infinite or NaN"
     INVALID_PARAMETERS = 39, "a parameter of a Parameterized model is outside its range"
     WINDOW_FULL = 40, "the window has no room for the new variables or factors: marginalise first"

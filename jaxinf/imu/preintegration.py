@@ -83,7 +83,7 @@ def preintegrate(
 
     Args:
         accelerometer: Specific forces, each in the sensor's frame at the start of its interval.
-        gyroscope: Angular rates, in radians.
+        gyroscope: Angular rates, in rad/s.
         dt: The interval for which each reading holds: one number, or an array that broadcasts to
             (..., samples). Zero is allowed.
         noise: The sensor's noise densities.
@@ -169,5 +169,9 @@ def _one_run(*arguments: Array) -> Preintegrated:
     is_valid = status == int(Status.SUCCESS)
     forces, rates, dt, bias, densities = (jnp.where(is_valid, argument, 0) for argument in arguments)
     delta, *rest = integrate(forces.T - bias[:3, None], rates.T - bias[3:, None], dt, densities)
-    delta, duration, jacobian, cov = nan_unless(is_valid, (jnp.concatenate([delta, bias]), *rest))
+    # Some drivers mark a lost reading with the largest number.
+    is_in_range = jnp.isfinite(delta).all() & jnp.isfinite(rest[-1]).all()
+    status = jnp.where(is_in_range, status, int(Status.INVALID_READINGS))
+    results = jnp.concatenate([delta, bias]), *rest
+    delta, duration, jacobian, cov = nan_unless(is_valid & is_in_range, results)
     return Preintegrated(State(delta), duration, jacobian, cov, status)

@@ -170,6 +170,7 @@ def test_padding_and_empty_intervals_have_no_effect():
     [
         ({"accelerometer": with_entry("accelerometer", (3, 1), np.nan)}, r"accelerometer holds.*\[3, 1\]"),
         ({"gyroscope": with_entry("gyroscope", 0, np.inf)}, "gyroscope holds"),
+        ({"accelerometer": with_entry("accelerometer", 2, np.finfo(float).max)}, "the motion overflows"),
         ({"dt": with_entry("dt", 5, -0.01)}, r"dt is negative.*\[5\]"),
         ({"dt": with_entry("dt", 5, np.nan)}, "dt is negative"),
         ({"bias": with_entry("bias", 0, np.nan)}, "bias is NaN"),
