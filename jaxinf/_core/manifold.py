@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-INVERSION_STEPS = 10
+from jaxinf._core.retraction import inverse_retraction
 
 
 class Manifold(abc.ABC):
@@ -44,23 +44,13 @@ class Manifold(abc.ABC):
     def step_to(self, other: Self) -> Array:
         """The step by which `retract` takes one point to a nearby one. Marginalisation needs it.
 
-        By default it is found by Gauss-Newton on the stored numbers. A closed form is faster.
+        By default `retract` is inverted numerically. A closed form is faster, and is needed if the stored
+        numbers jump in any other way than as angles do, by 2π.
         """
-        start, end = (
-            self.retract(jnp.zeros_like(self.magnitude())),
-            other.retract(jnp.zeros_like(self.magnitude())),
-        )
-
-        def gap(step: Array) -> Array:
-            pairs = zip(jax.tree.leaves(start.retract(step)), jax.tree.leaves(end), strict=True)
-            return jnp.concatenate([jnp.ravel(a - b) for a, b in pairs])
-
-        def improve(step: Array, _: None) -> tuple[Array, None]:
-            with jax.default_matmul_precision("highest"):
-                basis, triangle = jnp.linalg.qr(jax.jacfwd(gap)(step))
-                return step - jax.scipy.linalg.solve_triangular(triangle, gap(step) @ basis), None
-
-        return jax.lax.scan(improve, jnp.zeros_like(self.magnitude()), length=INVERSION_STEPS)[0]
+        invert = inverse_retraction
+        for _ in self.shape:
+            invert = jax.vmap(invert)
+        return invert(self, other)
 
     def magnitude(self) -> Array:
         """For each entry of a step, the size that it is compared with: by default 1, as for angles."""

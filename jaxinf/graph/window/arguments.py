@@ -1,5 +1,6 @@
 """From what users pass to a window to arrays of checked shapes, on the host."""
 
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -93,7 +94,11 @@ def new_factors(factor: Any, name: str, dtype: np.dtype) -> NewFactors:
         raise ValueError(f"{label} is of type {type(factor).__name__}: expected a Factor")
     if not callable(factor.residual) or not isinstance(factor.args, tuple):
         raise ValueError(f"{label} needs a function as its residual and a tuple as its args")
-    args, skeleton = arguments.split(*arguments.flatten(factor.args), dtype)
+    # A callable object may be a pytree with arrays of its own, as a neural network is.
+    function, call = factor.residual, factor.args
+    if not isinstance(function, types.FunctionType):
+        function, call = None, (function, *call)
+    args, skeleton = arguments.split(*arguments.flatten(call), dtype)
 
     def as_arrays(tree: Any, what: str) -> Any:
         leaves, structure = arguments.flatten(tree)
@@ -107,7 +112,7 @@ def new_factors(factor: Any, name: str, dtype: np.dtype) -> NewFactors:
             else jax.numpy.broadcast_to(mask, factor.size)
         )
     return NewFactors(
-        Form(factor.residual, factor.kinds, skeleton),
+        Form(function, factor.kinds, skeleton),
         [as_ids(ids, f"variables of {label}") for ids in factor.indices],
         as_arrays(factor.data, "data"),
         args,

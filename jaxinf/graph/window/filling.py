@@ -116,7 +116,7 @@ def _with_factors(
     ):
         if getattr(given.form, field) != getattr(old.form, field):
             what = {"residual": "another residual function", "kinds": "other kinds of variables"}.get(
-                field, "args of another structure, or with other integers or strings,"
+                field, "another callable, or args of another structure or with other integers or strings,"
             )
             raise ValueError(f"{label} has {what} than the example that the window was made with{advice}")
     counts = jnp.ones(count, bool) if given.mask is None else given.mask

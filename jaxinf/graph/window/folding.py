@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxinf._core.maths import constant_unless, einsum, sqrt_or_zero
 from jaxinf._core.members import in_any_member
 from jaxinf.graph.dense import dense_rows
-from jaxinf.graph.formulation import total_cost
 from jaxinf.graph.jacobian import Jacobian, weighted_rows
 from jaxinf.graph.priors import step_between
 from jaxinf.graph.stacks import take, where_rows
@@ -24,6 +23,8 @@ from jaxinf.nonlinear.arguments import ravel
 # make the factorisation several times smaller, which repays the choice from this many coordinates.
 LEAST_TO_NARROW = 32
 
+_rows = jax.jit(weighted_rows)  # so that it is traced once
+
 
 class Model(NamedTuple):
     """The weighted Jacobian and residuals at the present values."""
@@ -34,10 +35,15 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, contents: Contents) -> "Model":
-        """Of all that a window holds."""
+        """Of all that a window holds. It has no derivative unless it is finite."""
         problem, values = posed(contents)
-        residuals, blocks = weighted_rows(problem, ravel(values))
-        pieces = zip(problem.terms, problem.function(ravel(values)), residuals, strict=True)
+        # The problem, unlike the contents, includes whatever the residuals close over.
+        given = problem, ravel(values)
+        problem, point = constant_unless(
+            jnp.all(jnp.isfinite(ravel(_rows(*lax.stop_gradient(given))))), given
+        )
+        residuals, blocks = _rows(problem, point)
+        pieces = zip(problem.terms, problem.function(point), residuals, strict=True)
         missed = [
             jnp.sum(term.rooted(raw) ** 2 - own**2) for term, raw, own in pieces if term.loss is not None
         ]
@@ -75,10 +81,7 @@ def folded(
         is_removed: The coordinates that leave.
         usual_share: How many of the slots of each name such factors usually fill.
     """
-    problem, values = posed(lax.stop_gradient(contents))
-    is_finite = jnp.isfinite(total_cost(problem.terms, problem.function(ravel(values))))
-    contents, size = constant_unless(is_finite, contents), len(is_removed)
-    model, steps = Model.of(contents), _steps_so_far(contents)
+    model, steps, size = Model.of(contents), _steps_so_far(contents), len(is_removed)
 
     def fold(model: Model, columns: Array | None) -> tuple[Prior, Array]:
         rows, own = model.root(columns), (is_removed, steps)

@@ -89,9 +89,10 @@ class Window(Result):
         )
         if not kinds or not stacks:
             raise ValueError("a window needs at least one kind in variables and one name in factors")
-        dtype = float_dtype(
-            kinds, [(getattr(own, "data", None), getattr(own, "args", None)) for own in stacks.values()]
-        )
+        parts = [
+            [getattr(own, part, None) for part in ("residual", "data", "args")] for own in stacks.values()
+        ]
+        dtype = float_dtype(kinds, parts)
         for kind, example in kinds.items():
             if isinstance(example, Manifold) and example.shape:
                 raise ValueError(

@@ -32,7 +32,9 @@ def residual_of(form: Form) -> Callable[..., Any]:
 
     def residual(*arguments: Any) -> Any:
         *variables, (datum, args) = arguments
-        return form.residual(*variables, *(() if datum is None else (datum,)), *form.args.filled(args))
+        args = form.args.filled(args)
+        function, *shared = args if form.residual is None else (form.residual, *args)
+        return function(*variables, *(() if datum is None else (datum,)), *shared)
 
     return residual
 

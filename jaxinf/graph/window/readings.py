@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxinf._core.maths import divide_or_zero, einsum, nan_unless
+from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Check
 from jaxinf.graph.formulation import total_cost
 from jaxinf.graph.observability import NullSpace, dense_null_space
@@ -15,7 +17,7 @@ from jaxinf.graph.stacks import take, where_rows
 from jaxinf.graph.window.folding import Model
 from jaxinf.graph.window.problem import posed
 from jaxinf.graph.window.slots import Contents, Variables, known
-from jaxinf.linalg.roots import column_lengths, marginalized, rank_tolerance
+from jaxinf.linalg.roots import column_lengths, compressed, marginalized, rank_tolerance
 from jaxinf.nonlinear.arguments import ravel
 
 
@@ -74,8 +76,7 @@ def _inverse_square(root: Array) -> Array:
     _, values, axes = jnp.linalg.svd(jnp.pad(lax.stop_gradient(root), ((0, size), (0, 0))), False)
     free = jnp.where((values <= tolerance)[:, None], axes, 0)
     projector = einsum("ki,kj->ij", free, free)
-    triangle = jnp.linalg.qr(jnp.concatenate([root, free]), mode="r")
-    inverse = solve_triangular(triangle, jnp.eye(size, dtype=root.dtype))
+    inverse = _gram_inverse(jnp.concatenate([root, free]))
     # Rounding turns a free direction by about eps over the least singular value that is not zero.
     blur = divide_or_zero(tolerance, jnp.min(jnp.where(values > tolerance, values, 1)))
     shares = jnp.sqrt(jnp.diagonal(projector))
@@ -83,6 +84,18 @@ def _inverse_square(root: Array) -> Array:
     is_infinite = jnp.outer(is_free, is_free) & (
         jnp.abs(projector) > tolerance**0.5 * jnp.outer(shares, shares)
     )
-    return jnp.where(
-        is_infinite, jnp.sign(projector) * jnp.inf, einsum("ik,jk->ij", inverse, inverse) - projector
-    )
+    return jnp.where(is_infinite, jnp.sign(projector) * jnp.inf, inverse - projector)
+
+
+@jax.custom_jvp
+def _gram_inverse(rows: Array) -> Array:
+    """(AᵀA)⁻¹. JAX's own rules would multiply in low precision on accelerators."""
+    inverse = solve_triangular(compressed(rows), jnp.eye(rows.shape[1], dtype=rows.dtype))
+    return einsum("ik,jk->ij", inverse, inverse)
+
+
+@_gram_inverse.defjvp
+def _gram_inverse_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = with_its_rule(_gram_inverse, *primals)
+    half = einsum("ki,kj->ij", *(einsum("ki,ij->kj", rows, inverse) for rows in (*primals, *tangents)))
+    return inverse, -half - half.T

@@ -53,7 +53,7 @@ class Variables:
 class Form:
     """What all the factors of one name have in common. It has no arrays."""
 
-    residual: Callable[..., Any] = static()
+    residual: Callable[..., Any] | None = static()  # None for a callable object, which leads the args
     kinds: tuple[str, ...] = static()
     args: Skeleton = static()
 
