@@ -95,7 +95,8 @@ def new_factors(factor: Any, name: str, dtype: np.dtype) -> NewFactors:
     if not callable(factor.residual) or not isinstance(factor.args, tuple):
         raise ValueError(f"{label} needs a function as its residual and a tuple as its args")
     # A callable object may be a pytree with arrays of its own, as a neural network is.
-    function, call = factor.residual, factor.args
+    function: Any = factor.residual
+    call = factor.args
     if not isinstance(function, types.FunctionType):
         function, call = None, (function, *call)
     args, skeleton = arguments.split(*arguments.flatten(call), dtype)
