@@ -47,6 +47,7 @@ class Memory(NamedTuple):
     damping: Array  # that it was formed with
     jitter: Array  # added to the diagonal, so that rounding or a gauge leaves it positive definite
     is_good: Array  # whether the last solve suggests that it will serve the next too
+    has_soft_slope: Array  # whether the cost has sloped along a direction that seemed flat
 
 
 @record
@@ -72,7 +73,7 @@ class GraphSolver(IterativeSolver):
         eps, zero = float(jnp.finfo(x.dtype).eps), jnp.zeros((), x.dtype)
         # Along a gauge, the gradient's rounding error is divided by the jitter.
         jitter = eps**0.65 if self.has_gauge else 8 * eps
-        memory = Memory(factored, jnp.zeros_like(x), zero, zero + jitter, jnp.bool_(False))
+        memory = Memory(factored, jnp.zeros_like(x), zero, zero + jitter, jnp.bool_(False), jnp.bool_(False))
         has_landmarks = self.elimination.landmarks is not None
         damping = zero + FIRST_DAMPING_WITH_LANDMARKS * has_landmarks
         return GraphSystem.blank(problem, x, self, settings, memory, blocks, damping, Stiffness.none(x.dtype))
@@ -132,6 +133,11 @@ def _factorize(elimination: Elimination, jacobian: Jacobian, norms: Vector, extr
 @jax.jit
 def _solve(elimination: Elimination, factored: Factored, b: Vector) -> Vector:
     return elimination.solve(factored, b)
+
+
+def _slopes_where_flat(end: Iterate) -> Array:
+    """Whether a solve ended on a flat direction along which the gradient is more than rounding error."""
+    return end.ended(Ending.FLAT) & (end.energy > 8 * jnp.finfo(end.x.dtype).eps * length(end.direction))
 
 
 @record
@@ -217,15 +223,18 @@ class GraphSystem(OperatorSystem):
 
         def refactored(memory: Memory) -> Memory:
             factored = _factorize(solver.elimination, self.jacobian, self.norms, self.damping + memory.jitter)
-            return Memory(factored, self.norms, self.damping, memory.jitter, jnp.bool_(True))
+            return Memory(factored, self.norms, self.damping, memory.jitter, jnp.bool_(True), memory.has_soft_slope)
 
         def attempt(carry: tuple[Memory, Iterate | None]) -> tuple[Memory, Iterate]:
             # A `cond` would copy the factor when it is kept.
             memory = lax.while_loop(lambda memory: ~memory.is_good, refactored, carry[0])
             end = dataclasses.replace(self, memory=memory)._solve(self.norms)
             is_good = jnp.isfinite(end.energy)
+            jitter = memory.jitter * jnp.where(is_good, 1, 10).astype(self.x.dtype)
+            # It is no gauge, then, and the solve is repeated with a closer look.
+            is_news = _slopes_where_flat(end) & ~memory.has_soft_slope & (not self._has_landmarks)
             return memory._replace(
-                jitter=memory.jitter * jnp.where(is_good, 1, 10).astype(self.x.dtype), is_good=is_good
+                jitter=jitter, is_good=is_good & ~is_news, has_soft_slope=memory.has_soft_slope | is_news
             ), end
 
         def goes_on(carry: tuple[Memory, Iterate]) -> Array:
@@ -249,7 +258,7 @@ class GraphSystem(OperatorSystem):
             & (not self._has_landmarks)
             & (solved.reducible <= NEAR)
             & (end.iterations <= FEW_ITERATIONS)
-            & ~(self.stiff.has_links & end.ended(Ending.FLAT))
+            & ~((self.stiff.has_links | memory.has_soft_slope) & end.ended(Ending.FLAT))
         )
         is_accurate = end.ended(Ending.SOLVED) | end.ended(Ending.FLAT)
         return dataclasses.replace(solved, memory=memory._replace(is_good=is_good), is_accurate=is_accurate)
@@ -291,16 +300,18 @@ class GraphSystem(OperatorSystem):
         if self._has_landmarks or self.context.settings.rule.is_second_order:
             return self.iterate(self._product(scale), scale, is_near)
 
+        has_links = self.stiff.has_links | self.memory.has_soft_slope
+
         def is_solved(solution: Vector, rest: Array, iterations: Array) -> Array:
             # The variables of a stiff link move together so softly that the jitter holds them back.
             held_back = self.memory.jitter * length(solution)
             is_slight = held_back * length(solution) <= -FORCING * jnp.sum(gradient * solution)
-            is_released = ~self.stiff.has_links | is_slight | (rest <= FORCING * held_back)
-            is_noise = self.stiff.has_links & (rest <= (eps if is_wide else eps / 16))
+            is_released = ~has_links | is_slight | (rest <= FORCING * held_back)
+            is_noise = has_links & (rest <= (eps if is_wide else eps / 16))
             return (is_near(solution, rest, iterations) & is_released) | is_noise
 
         # A product by way of J resolves curvatures down to about eps². But the gauge of an old factor has a
         # little curvature here, and the solve would follow it far.
-        looks_closer = self.stiff.has_links & jnp.all(self.memory.norms == self.norms)
+        looks_closer = has_links & jnp.all(self.memory.norms == self.norms)
         magnification = jnp.where(looks_closer, eps**-0.7, 1).astype(scale.dtype)
         return self.iterate(self._product(scale), scale, is_solved, magnification=magnification)

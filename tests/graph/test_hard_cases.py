@@ -171,3 +171,12 @@ def test_a_weak_prior_is_followed_and_a_solution_at_zero_is_a_success(x64):
     assert_allclose(sol.x["x"], np.r_[0, steps.mean(axis=0).cumsum()], atol=1e-3)
     sol = walk(0 * steps, 1.0, np.r_[0, steps[0]])
     assert sol.success and np.abs(sol.x["x"]).max() < 1e-30
+
+
+@pytest.mark.parametrize("deviation", [1e-4, 3e-5])
+def test_a_soft_direction_is_not_taken_for_a_gauge_in_float32(deviation):
+    links = ji.graph.between("x", [0, 1, 2], [1, 2, 3], np.zeros(3), weights=ji.StandardDeviation(deviation))
+    readings = ji.graph.prior("x", [0, 1, 2, 3], [3.0, 5.0, 4.0, 8.0])
+    solution = ji.solve(ji.graph.Graph([links, readings]), {"x": np.full(4, 4, np.float32)})
+    assert solution.success
+    assert_allclose(solution.x["x"], 5, rtol=1e-3)

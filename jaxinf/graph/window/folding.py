@@ -94,8 +94,9 @@ def folded(
         root = rows[:, :-1]
         # The model was for steps from the present values, and the prior is for steps from the first ones.
         offset = rows[:, -1] - einsum("kc,c->k", root, moves)
-        transposed = lax.stop_gradient(root.T)
-        return Prior(root, offset, einsum("ik,jk->ij", transposed, transposed)), is_finite
+        # A product that is fused with a transpose takes several times as long.
+        constant, transposed = lax.optimization_barrier(lax.stop_gradient((root, root.T)))
+        return Prior(root, offset, einsum("ik,kj->ij", transposed, constant)), is_finite
 
     if size < LEAST_TO_NARROW:
         return fold(model, None)
