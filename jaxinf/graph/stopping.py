@@ -65,7 +65,8 @@ class ByCost(Stopping):
         is_slight = is_exact_fit | (excess <= jnp.maximum(self.tolerance + MOST_LOST, 2 * noise))
         is_credible = (heaviness <= 1) & ((stiffness <= 2) | is_slight)
         # Where all links of a kind are stiff, as inertial ones are, the model keeps their rounding.
-        keeps_rounding = ~system.stiff.has_links if isinstance(system, GraphSystem) else False
+        has_links = system.stiff.has_links if isinstance(system, GraphSystem) else jnp.bool_(False)
+        keeps_rounding = ~has_links & isinstance(system, GraphSystem)
         floor = jnp.where(keeps_rounding, jnp.minimum(noise * stiffness / 8, MOST_LOST / 2), 0)
         is_met = (left <= jnp.maximum(jnp.maximum(self.tolerance, floor), noise / 8)) & system.is_solved
 
@@ -84,6 +85,9 @@ class ByCost(Stopping):
         # Undamped steps that shrink steadily, as under a robust loss, do reach the tolerance.
         creeps &= (damping > 0) | shrinks_less_than(0.97)
         is_spent = shrinks_less_than(0.5) & is_accurate & (creeps | (left <= 2 * noise))
+        # Beside stiff links a solve may find only part of a soft direction, and the next one more of it.
+        is_level = (shrinks_less_than(0.9) & ~shrinks_less_than(1.1)) | (progress.idle >= 2) | (damping > 0)
+        is_spent &= is_level | ~has_links
         return (system.residual_norm == 0) | (is_credible & (is_met | is_spent))
 
     def is_too_coarse(self, problem: Problem, x: Vector, system: System) -> Array:

@@ -25,6 +25,7 @@ from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.iterative import FORCING, IterativeSolver, OperatorSystem, iteration_limit, scaled
 from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.steps import LevenbergMarquardt
+from jaxinf.nonlinear.stopping import rounding
 from jaxinf.nonlinear.system import Step, System, shortened
 from jaxinf.nonlinear.terms import Term
 from jaxinf.nonlinear.trust_region import Settings, State
@@ -37,6 +38,7 @@ NEAR = 0.2  # a factor is kept after a step that removed at most this part of th
 FEW_ITERATIONS = 2  # and needed at most this many iterations
 MOST_ITERATIONS_WITH_A_FACTOR = 200
 FIRST_ESTIMATE_ERROR = 0.25
+MOST_SLOPE_NOISE = 0.01
 
 
 class Memory(NamedTuple):
@@ -156,6 +158,11 @@ class GraphSystem(OperatorSystem):
         return self.norm**2 / 2 + self.stiff.lost_in_priors + self.stiff.lost_in_links + constants
 
     @property
+    def slope_noise(self) -> Array:
+        # Each move rounds the residuals of stiff links anew.
+        return jnp.where(self.stiff.has_links, jnp.minimum(rounding(self.x, self), MOST_SLOPE_NOISE), 0)
+
+    @property
     def slope_error(self) -> float:
         return 0 if self._function.first is None else FIRST_ESTIMATE_ERROR
 
@@ -223,7 +230,9 @@ class GraphSystem(OperatorSystem):
 
         def refactored(memory: Memory) -> Memory:
             factored = _factorize(solver.elimination, self.jacobian, self.norms, self.damping + memory.jitter)
-            return Memory(factored, self.norms, self.damping, memory.jitter, jnp.bool_(True), memory.has_soft_slope)
+            return Memory(
+                factored, self.norms, self.damping, memory.jitter, jnp.bool_(True), memory.has_soft_slope
+            )
 
         def attempt(carry: tuple[Memory, Iterate | None]) -> tuple[Memory, Iterate]:
             # A `cond` would copy the factor when it is kept.
@@ -232,7 +241,8 @@ class GraphSystem(OperatorSystem):
             is_good = jnp.isfinite(end.energy)
             jitter = memory.jitter * jnp.where(is_good, 1, 10).astype(self.x.dtype)
             # It is no gauge, then, and the solve is repeated with a closer look.
-            is_news = _slopes_where_flat(end) & ~memory.has_soft_slope & (not self._has_landmarks)
+            is_known = memory.has_soft_slope | self.stiff.has_links
+            is_news = _slopes_where_flat(end) & ~is_known & (not self._has_landmarks)
             return memory._replace(
                 jitter=jitter, is_good=is_good & ~is_news, has_soft_slope=memory.has_soft_slope | is_news
             ), end
@@ -260,7 +270,9 @@ class GraphSystem(OperatorSystem):
             & (end.iterations <= FEW_ITERATIONS)
             & ~((self.stiff.has_links | memory.has_soft_slope) & end.ended(Ending.FLAT))
         )
-        is_accurate = end.ended(Ending.SOLVED) | end.ended(Ending.FLAT)
+        # With an old factor, a soft direction passes for flat.
+        is_blind = (self.stiff.has_links | memory.has_soft_slope) & jnp.any(memory.norms != self.norms)
+        is_accurate = end.ended(Ending.SOLVED) | (end.ended(Ending.FLAT) & ~is_blind)
         return dataclasses.replace(solved, memory=memory._replace(is_good=is_good), is_accurate=is_accurate)
 
     @property

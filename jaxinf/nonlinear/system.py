@@ -78,6 +78,11 @@ class System(abc.ABC):
         return True
 
     @property
+    def slope_noise(self) -> Array | None:
+        """If even the slopes cannot judge the shortest steps: the |J p| / |r| up to which they cannot."""
+        return None
+
+    @property
     def slope_error(self) -> float:
         """For a Jacobian that is not the residual's own: how far its slopes may be off, over |J p| |r|."""
         return 0

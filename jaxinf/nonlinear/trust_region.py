@@ -253,6 +253,8 @@ def _judge(x: Vector, step: Vector, velocity: Vector, here: System, there: Syste
     is_unresolved = jnp.maximum(jnp.abs(measured), predicted) <= resolution
     integrated = -(here.along(step)[0] + there.along(step)[0] * ratio**2) / 2
     decrease = jnp.where(is_unresolved, integrated, measured)
+    if here.slope_noise is not None:
+        decrease = jnp.where(is_unresolved & (curvature < here.slope_noise**2), predicted, decrease)
     # A trial point outside the residual's domain is a bad step, not a failed solve.
     is_usable = jnp.isfinite(decrease) & _has_jacobian(there) & (predicted > 0)
     gain = jnp.where(is_usable, decrease / predicted, -jnp.inf)
