@@ -9,16 +9,23 @@ from typing import Any, overload
 
 from jax import Array
 
-from jaxinf import hmm, kalman
+from jaxinf import families, hmm, kalman
 from jaxinf._core.sample import Sample
+from jaxinf.families import Expandable
 from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import Sequences, front
 from jaxinf.learning.sequences import as_sequences
 from jaxinf.observed import VAR, MarkovChain, chain, var
 
-Model = LinearGaussianSSM | HMM | MarkovChain | VAR
-ENGINES: dict[type, ModuleType] = {LinearGaussianSSM: kalman, HMM: hmm, MarkovChain: chain, VAR: var}
+Model = LinearGaussianSSM | HMM | Expandable | MarkovChain | VAR
+ENGINES: dict[type, ModuleType] = {
+    LinearGaussianSSM: kalman,
+    HMM: hmm,
+    Expandable: families,
+    MarkovChain: chain,
+    VAR: var,
+}
 
 
 @overload
@@ -26,16 +33,18 @@ def filter(
     model: LinearGaussianSSM, observations: Any, *, inputs: Any = ..., mask: Any = ..., method: Any = ...
 ) -> GaussianFiltered: ...
 @overload
-def filter(model: HMM, observations: Any, *, mask: Any = ...) -> HMMFiltered: ...
+def filter(
+    model: HMM | Expandable, observations: Any, *, inputs: Any = ..., mask: Any = ...
+) -> HMMFiltered: ...
 def filter(
     model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
 ) -> Any:
     """The distribution of each state given the observations up to its step, and the log-likelihood.
 
     Args:
-        model: a `LinearGaussianSSM` or an `HMM`.
+        model: a `LinearGaussianSSM`, an `HMM` or one of its relatives.
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
-        inputs: shape (time,) or (time, inputs), for a model with an input matrix. `inputs[t]` drives the
+        inputs: shape (time,) or (time, inputs), for a model that takes them. `inputs[t]` drives the
             move into step t, and emission t.
         mask: booleans of shape (time,) or of the observations' shape, false where a value is missing.
         method: for a `LinearGaussianSSM`, `InformationFilter()` in place of the Kalman filter.
@@ -52,7 +61,7 @@ def filter(
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.4 and 13.3.1.
     """
     if method is not None:
-        return _verb("filter_by_method", model)(
+        return _by_method("filter", model, method)(
             model, observations, method, mask=mask, **_inputs(model, inputs)
         )
     return _verb("filter", model)(model, observations, mask=mask, **_inputs(model, inputs))
@@ -66,6 +75,17 @@ def smooth(
 def smooth(
     model: HMM, observations: Any, *, mask: Any = ..., pairwise: bool = ..., lag: int | None = ...
 ) -> HMMSmoothed: ...
+@overload
+def smooth(
+    model: Expandable,
+    observations: Any,
+    *,
+    inputs: Any = ...,
+    mask: Any = ...,
+    pairwise: bool = ...,
+    lag: int | None = ...,
+    method: Any = ...,
+) -> Any: ...
 def smooth(
     model: Model,
     observations: Any,
@@ -74,6 +94,7 @@ def smooth(
     mask: Any = None,
     pairwise: bool = False,
     lag: int | None = None,
+    method: Any = None,
 ) -> Any:
     """The distribution of each state given all the observations, and the log-likelihood.
 
@@ -83,6 +104,7 @@ def smooth(
             memory for time × states². A Gaussian model always returns its `lag_one_cov`.
         lag: if given, each state is conditioned on only this many later steps, and the result has the fields
             of `filter`; static under `jit`.
+        method: an approximation, for a model that has one.
 
     Returns:
         The fields that `filter` returns, with `lag_one_cov` or, for discrete states, `transition_counts`.
@@ -95,13 +117,19 @@ def smooth(
 
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.2 and 13.3.1.
     """
+    if method is not None:
+        if pairwise or lag is not None:
+            raise ValueError("method is given with pairwise or lag, which only exact smoothing has")
+        return _by_method("smooth", model, method)(
+            model, observations, method, mask=mask, **_inputs(model, inputs)
+        )
     if lag is not None:
         if pairwise:
             raise ValueError("pairwise and lag are both given, but a fixed lag has no joint posterior")
         return _verb("fixed_lag_smoother", model)(
             model, observations, lag, mask=mask, **_inputs(model, inputs)
         )
-    options = _inputs(model, inputs) | ({"pairwise": pairwise} if isinstance(model, HMM) else {})
+    options = _inputs(model, inputs) | ({"pairwise": pairwise} if isinstance(model, HMM | Expandable) else {})
     return _verb("smooth", model)(model, observations, mask=mask, **options)
 
 
@@ -129,12 +157,12 @@ def log_likelihood(model: Model, observations: Any, *, inputs: Any = None, mask:
     return _verb("log_likelihood", model)(model, observations, mask=mask, **_inputs(model, inputs))
 
 
-def decode(model: HMM, observations: Any, *, mask: Any = None) -> HMMPath:
+def decode(model: HMM | Expandable, observations: Any, *, inputs: Any = None, mask: Any = None) -> HMMPath:
     """The most probable sequence of discrete states, by the Viterbi algorithm.
 
     Args:
-        model: an `HMM`.
-        observations, mask: as for `filter`.
+        model: an `HMM`, or one of its relatives.
+        observations, inputs, mask: as for `filter`.
 
     >>> import jaxinf as ji
     >>> model = ji.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ji.emissions.Poisson([1.0, 5.0]))
@@ -145,7 +173,7 @@ def decode(model: HMM, observations: Any, *, mask: Any = None) -> HMMPath:
     """
     if isinstance(model, LinearGaussianSSM):
         raise ValueError("model has no discrete states to decode: its most probable path is smooth(...).mean")
-    return _verb("decode", model)(model, observations, mask=mask)
+    return _verb("decode", model)(model, observations, mask=mask, **_inputs(model, inputs))
 
 
 def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sample:
@@ -251,7 +279,7 @@ def engine_of(model: Any) -> ModuleType:
     for kind, engine in ENGINES.items():
         if isinstance(model, kind):
             return engine
-    names = ", ".join(kind.__name__ for kind in ENGINES)
+    names = ", ".join(kind.__name__ for kind in ENGINES).replace(Expandable.__name__, "a relative of HMM")
     raise ValueError(f"model is of type {type(model).__name__}: expected one of {names}")
 
 
@@ -262,7 +290,16 @@ def _verb(name: str, model: Any) -> Any:
     return verb
 
 
+def _by_method(name: str, model: Any, method: Any) -> Any:
+    verb = getattr(engine_of(model), f"{name}_by_method", None)
+    if verb is None:
+        raise ValueError(
+            f"method is {method!r}, but there is only one way to {name} a {type(model).__name__}"
+        )
+    return verb
+
+
 def _inputs(model: Model, inputs: Any) -> dict[str, Any]:
     if inputs is not None and isinstance(model, HMM):
-        raise ValueError("inputs is given, but an HMM takes none")
+        raise ValueError("inputs is given, but an HMM takes none: see InputOutputHMM")
     return {} if inputs is None else {"inputs": inputs}

@@ -223,11 +223,11 @@ def _forecast(model: HMM, observations: Array, mask: Array | None, steps: int) -
     probs, mixed = filtered.probs[-steps:], (None, None)
     emission, safe_probs = stand_ins(filtered.status, (model.emission, probs))[0]
     if (moments := emission.moments()) is not None:
-        mixed = nan_unless(filtered.success, _mixed(safe_probs, *moments))
+        mixed = nan_unless(filtered.success, mixed_moments(safe_probs, *moments))
     return HMMForecast(probs, *mixed, filtered.log_likelihood, filtered.status)
 
 
-def _mixed(probs: Array, means: Array, covs: Array) -> tuple[Array, Array]:
+def mixed_moments(probs: Array, means: Array, covs: Array) -> tuple[Array, Array]:
     """The mean and covariance of each step's mixture. The spread is centred, so that nothing cancels."""
     mean = einsum("tk,kd->td", probs, means)
     offsets = means[None] - mean[:, None]

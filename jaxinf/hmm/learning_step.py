@@ -17,7 +17,7 @@ from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.hmm.forward_backward import smoothed
 from jaxinf.hmm.learning_lanes import FEWEST_SEQUENCES, MOST_STATES, side_by_side
-from jaxinf.hmm.model import HMM, initial_of, states_of
+from jaxinf.hmm.model import HMM, initial_of
 from jaxinf.hmm.schedule import in_groups
 from jaxinf.hmm.transitions import Matrix, Transition, as_operator
 from jaxinf.learning.family import Step
@@ -75,12 +75,7 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
     log = model.emission.expected(rows, of_emission)
     value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data)
 
-    # What such a state would learn rests on weights that say only which outlier is the nearest.
-    unvisited = is_negligible(einsum("t,tk->k", jnp.ones_like(weights[:, 0]), weights))
-    emission = Fitted(model.emission, {})
-    if learns(of_emission):
-        weights = jnp.where(unvisited[None], 0, weights)
-        emission = model.emission.fitted(model.emission.statistics(rows, weights, of_emission), of_emission)
+    emission, unvisited, collapsed = fitted_emission(model.emission, rows, weights, of_emission)
     if isinstance(model.initial, Stationary) and not rules.patterns["transition"].is_fixed:
         counts = _with_stationary_start(counts, model, rules)
     counts = counts._replace(transition=jnp.where(unvisited[:, None], 0, counts.transition))
@@ -89,10 +84,23 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
     for name, probs in chain_parameters(model).items():
         parameters[name], own, _ = fitted_distributions(getattr(counts, name), probs, rules, name)
         posteriors |= own
-    collapsed = jnp.zeros_like(unvisited) if emission.collapsed is None else emission.collapsed
-    collapsed &= jnp.isfinite(value)
     fitted = with_parameters(model, parameters, emission.value)
-    return Step(value, (fitted, posteriors), unvisited, collapsed.reshape(states_of(model), -1).any(1))
+    return Step(value, (fitted, posteriors), unvisited, collapsed & jnp.isfinite(value))
+
+
+def fitted_emission(
+    emission: Emission, rows: Array, weights: Float[Array, "row state"], rules: Rules
+) -> tuple[Fitted, Array, Array]:
+    """An emission's M-step, and for each state whether it is unvisited and whether it has collapsed."""
+    # What such a state would learn rests on weights that say only which outlier is the nearest.
+    unvisited = is_negligible(einsum("t,tk->k", jnp.ones_like(weights[:, 0]), weights))
+    fitted = Fitted(emission, {})
+    if learns(rules):
+        fitted = emission.fitted(
+            emission.statistics(rows, jnp.where(unvisited[None], 0, weights), rules), rules
+        )
+    collapsed = jnp.zeros_like(unvisited) if fitted.collapsed is None else fitted.collapsed
+    return fitted, unvisited, collapsed.reshape(len(unvisited), -1).any(1)
 
 
 @jax.jit

@@ -37,7 +37,7 @@ def sample(key: Array, model: HMM, steps: int) -> Sample:
     model, steps = as_model(model, float_dtype(model)), as_count(steps, "steps")
     expect_moves(model.transition, steps, f"steps is {steps}")
     result = _sample(key, model, steps)
-    refuse_invalid(result, result.status, lambda: [*checks(model), *_range_checks(result.observations)])
+    refuse_invalid(result, result.status, lambda: [*checks(model), *range_checks(result.observations)])
     return result
 
 
@@ -45,22 +45,27 @@ def sample(key: Array, model: HMM, steps: int) -> Sample:
 def _sample(key: Array, model: HMM, steps: int) -> Sample:
     status, model, _ = vetted(model)
     chain_key, emission_key = jax.random.split(key)
-    initial, moves = thresholds(initial_of(model)), as_operator(model.transition).map(thresholds)
-    draws = jax.random.uniform(chain_key, (steps,), initial.dtype)
-    states = over_time(_walk, len(initial))(moves, (initial <= draws[0]).sum(dtype=jnp.int32), draws)
+    states = walk(chain_key, initial_of(model), as_operator(model.transition), steps)
     observations = model.emission.sample(emission_key, states)
-    status = jnp.where(status == int(Status.SUCCESS), first_failure(_range_checks(observations)), status)
+    status = jnp.where(status == int(Status.SUCCESS), first_failure(range_checks(observations)), status)
     valid = status == int(Status.SUCCESS)
     blank = jnp.nan if jnp.issubdtype(observations.dtype, jnp.floating) else -1
     return Sample(jnp.where(valid, states, -1), jnp.where(valid, observations, blank), status)
 
 
-def _range_checks(observations: Array) -> list[Check]:
+def range_checks(observations: Array) -> list[Check]:
     """An emission marks a count that does not fit its dtype with -1."""
     if jnp.issubdtype(observations.dtype, jnp.floating):
         return []
     message = f"emission.rates holds a rate whose counts do not fit {observations.dtype}"
     return [Check(jnp.all(observations >= 0), Status.INVALID_EMISSION, message)]
+
+
+def walk(key: Array, initial: Array, transition: Transition, steps: int) -> Array:
+    """The states of a chain."""
+    initial, moves = thresholds(initial), transition.map(thresholds)
+    draws = jax.random.uniform(key, (steps,), initial.dtype)
+    return over_time(_walk, len(initial))(moves, (initial <= draws[0]).sum(dtype=jnp.int32), draws)  # type: ignore[no-any-return]
 
 
 def _walk(moves: Transition, first: Array, draws: Array) -> Array:
