@@ -6,6 +6,7 @@ from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
+from jaxinf.families.driven import CustomTransition, LogisticTransition
 from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import (
     Covariance,
@@ -94,6 +95,7 @@ __all__ = [
     "ConjugateGradients",
     "Covariance",
     "CurveFit",
+    "CustomTransition",
     "Dense",
     "Diffuse",
     "Dogleg",
@@ -124,6 +126,7 @@ __all__ = [
     "LevenbergMarquardt",
     "LinearGaussian",
     "LinearGaussianSSM",
+    "LogisticTransition",
     "Manifold",
     "MarkovChain",
     "MinibatchSolution",

@@ -72,7 +72,7 @@ def _change(moments: Moments, cov: Array, pattern: Pattern) -> Array:
         found = jax.vmap(jax.vmap(_solve, (None, 1)))(gram, cross[:, 0])
         return einsum("kia,kac->kic", found, basis[:, 0])
     precision = _inverse(cov)[0]
-    found = _constrained_minimum(
+    found = constrained_minimum(
         precision[:, :, None, :, None] * gram, einsum("kij,kiaj->kia", precision, cross), pattern
     )
     return einsum("kia,kiac->kic", found, basis)
@@ -100,7 +100,7 @@ def _solve(matrix: Array, b: Array) -> Array:
     return scales * solve_semidefinite(scales[:, None] * matrix * scales[None], scales * b, floor)
 
 
-def _constrained_minimum(hessian: Array, slope: Array, pattern: Pattern) -> Array:
+def constrained_minimum(hessian: Array, slope: Array, pattern: Pattern) -> Array:
     """The change with this pattern that minimises ½ xᵀ hessian x − slopeᵀ x, summed over the first axis."""
     batch, size = len(slope), slope[0].size
     labels = np.where(pattern.learnt, pattern.labels, pattern.count).reshape(batch, size)
@@ -172,7 +172,7 @@ def fitted_covariance(
         precision = _inverse(cov)[0]
         slope = einsum("kia,kab,kbj->kij", precision, squares - weight * cov, precision)
         hessian = (weight * precision)[:, :, None, :, None] * precision[:, None, :, None, :]
-        trial = cov + length * _constrained_minimum(hessian, slope, pattern)
+        trial = cov + length * constrained_minimum(hessian, slope, pattern)
         value = cost(trial)
         gains = value <= lowest + 8 * jnp.finfo(cov.dtype).eps * (abs(lowest) + weight.sum())
         return (

@@ -1,0 +1,114 @@
+"""The M-step of generalised linear models: Newton's method on a batch of weighted regressions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf.learning.patterns import Pattern
+from jaxinf.learning.regression import constrained_minimum
+
+_MOST_TRIALS = 25
+# The next E-step changes the function, so it is not worth climbing once a step promises so little more.
+_LAST_SHARE = 1e-2
+# Of a linear predictor after a step has failed. Where the link is saturated, Newton's steps are huge.
+_SAFE_CHANGE = 8.0
+
+
+class Terms(NamedTuple):
+    """Weighted log-likelihoods, their derivatives in the linear predictors, and minus the second ones."""
+
+    value: Float[Array, "batch row"]
+    slope: Float[Array, "batch output row"]
+    curvature: Float[Array, "batch output output row"]
+
+
+def softmax_terms(logits: Float[Array, "batch output row"], counts: Array) -> Terms:
+    """The terms of expected counts of each output. A logit of -inf has none."""
+    log = jax.nn.log_softmax(logits, 1)
+    probs, totals = jnp.exp(log), counts.sum(1, keepdims=True)
+    identity = np.eye(logits.shape[1], dtype=logits.dtype)[None, :, :, None]
+    return Terms(
+        jnp.where(counts > 0, counts * log, 0).sum(1),
+        counts - totals * probs,
+        (totals * probs)[:, :, None] * (identity - probs[:, None]),
+    )
+
+
+class _Search(NamedTuple):
+    point: Array  # the change so far, with the intercept at the centre of the inputs
+    value: Array
+    step: Array  # the next to try
+    promise: Array
+    trials: Array
+
+
+def fitted_generalized(
+    terms: Callable[[Array], Terms],
+    inputs: Float[Array, "row input"],
+    weights: Float[Array, "batch row"],
+    current: Float[Array, "batch output regressor"],
+    pattern: Pattern,
+) -> Array:
+    """Coefficients, the last of which is an intercept, at which the concave `terms` are no lower.
+
+    The weights are those within the terms. An intercept of -inf stays, and separable data end at the finite
+    coefficients beyond which the gain is lost to rounding.
+    """
+    if pattern.is_fixed:
+        return current
+    eps, totals = jnp.finfo(current.dtype).eps, weights.sum(1)
+    centre = divide_or_zero(einsum("kt,tu->ku", weights, inputs), totals[:, None])
+    centred = jnp.where(weights[:, None] > 0, inputs.T[None] - centre[:, :, None], 0)
+    design = jnp.concatenate([centred, jnp.ones_like(weights[:, None])], 1)
+    # An intercept that is not free cannot absorb the centre, so its row is solved for in the raw inputs.
+    shift = jnp.pad(centre, ((0, 0), (0, 1)))[:, None]
+    is_free, identity = pattern.alone[..., -1:], np.eye(current.shape[2], dtype=current.dtype)
+    basis = identity[None, None] + jnp.where(is_free, 0, shift)[..., None] * identity[-1][None, None, None]
+    diagonal = np.eye(current.shape[1], dtype=current.dtype)[None, :, :, None]
+
+    def predicted(coefficients: Array) -> Array:
+        return (coefficients[..., None] * design[:, None]).sum(2)
+
+    def joined(values: Array) -> Array:
+        return values if pattern.is_untied else jnp.broadcast_to(values.sum(), values.shape)
+
+    start = predicted(current.at[..., -1].add((current[..., :-1] * centre[:, None]).sum(2)))
+
+    def tried(search: _Search) -> _Search:
+        point = search.point + search.step
+        value, slope, curvature = terms(start + predicted(einsum("kia,kiac->kic", point, basis)))
+        value, curvature = joined(value.sum(1)), curvature + eps * abs(slope)[:, None] * diagonal
+        slope = einsum("kiac,kic->kia", basis, einsum("kit,kct->kic", slope, design))
+        hessian = einsum("kijct,kdt->kijcd", curvature[:, :, :, None] * design[:, None, None], design)
+        step = constrained_minimum(einsum("kiac,kijcd,kjbd->kiajb", basis, hessian, basis), slope, pattern)
+        step = jnp.where(current[..., -1:] > -jnp.inf, step, 0)
+        promise = joined((slope * step).sum((1, 2)))
+        gains = (value >= search.value - 4 * eps * abs(search.value)) & jnp.isfinite(value + promise)
+
+        reach = abs(einsum("kia,kiac->kic", search.step, basis)) * abs(design).max(2)[:, None]
+        share = jnp.minimum(divide_or_zero(_SAFE_CHANGE, joined(reach.sum(2).max(1))), 0.25)
+        return _Search(
+            jnp.where(gains[:, None, None], point, search.point),
+            jnp.where(gains, value, search.value),
+            jnp.where(gains[:, None, None], step, share[:, None, None] * search.step),
+            jnp.where(gains, promise, share * search.promise),
+            search.trials + 1,
+        )
+
+    first = joined(terms(start).value.sum(1))
+
+    def promises(search: _Search) -> Array:
+        least = jnp.maximum(eps * joined(totals), _LAST_SHARE * (search.value - first))
+        # The first trial only finds a step, and the second takes it however small it is.
+        return (search.trials < 2) | ((search.trials < _MOST_TRIALS) & (search.promise > least).any())
+
+    zeros = jnp.zeros_like(current)
+    search = _Search(zeros, jnp.full_like(first, -jnp.inf), zeros, jnp.zeros_like(first), jnp.int32(0))
+    change = lax.while_loop(promises, tried, search).point
+    return current + change.at[..., -1].add(-jnp.where(is_free, change * shift, 0).sum(2))
