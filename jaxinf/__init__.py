@@ -7,6 +7,7 @@ from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.families.driven import CustomTransition, LogisticTransition
+from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
 from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import (
     Covariance,
@@ -135,6 +136,8 @@ __all__ = [
     "PosteriorSample",
     "Ridge",
     "Sample",
+    "SemiMarkovHMM",
+    "SemiMarkovSmoothed",
     "Sequences",
     "Shared",
     "Smoothness",
@@ -154,6 +157,7 @@ __all__ = [
     "curve_fit",
     "datasets",
     "decode",
+    "durations",
     "emissions",
     "filter",
     "fit",

@@ -197,6 +197,9 @@ class Varying(Transition):
     def moves(self) -> int:
         return len(jax.tree.leaves(self.stack)[0])
 
+    def map(self, function: Callable[..., Any], *others: Any) -> Self:
+        return type(self)(self.stack.map(function, *(other.stack for other in others)))
+
     def at(self, move: Array) -> Any:
         # The first and last steps of a loop ask for a move that does not exist, and ignore the answer.
         return at(self.stack if self.moves else self._with_spare(), move)
