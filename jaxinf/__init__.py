@@ -6,7 +6,9 @@ from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
+from jaxinf.families.autoregressive import AutoregressiveHMM
 from jaxinf.families.driven import CustomTransition, LogisticTransition
+from jaxinf.families.input_output import InputOutputHMM
 from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
 from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import (
@@ -90,6 +92,7 @@ __all__ = [
     "EM",
     "HMM",
     "VAR",
+    "AutoregressiveHMM",
     "Banded",
     "Barron",
     "Cauchy",
@@ -124,6 +127,7 @@ __all__ = [
     "InformationGaussian",
     "InformationNullSpace",
     "Innovations",
+    "InputOutputHMM",
     "LevenbergMarquardt",
     "LinearGaussian",
     "LinearGaussianSSM",

@@ -128,3 +128,10 @@ def blank_masked(observations: Array, mask: Array | None) -> Array:
     if mask is None:
         return observations
     return jnp.where(mask.reshape(mask.shape + (1,) * (observations.ndim - mask.ndim)), observations, jnp.nan)
+
+
+def expect_input_count(inputs: tuple[int, ...] | None, count: int, name: str) -> None:
+    """Raise `ValueError` unless inputs of this shape have the columns that a parameter is for."""
+    if inputs is None or inputs[1] != count:
+        found = "is missing" if inputs is None else f"has shape {inputs}"
+        raise ValueError(f"inputs {found}, but {name} is for {count} input{'s' * (count != 1)} a step")

@@ -114,7 +114,7 @@ class Gaussians(Emission):
                 squares, weight = noise.added_to(squares, weight)
             least = _least_deviations(data, means, self.means.shape).reshape(len(covs), -1, means.shape[1])
             proposed = fitted_covariance(squares, weight, covs, of_covs)
-            covs, collapsed = _held_back(proposed, covs, least.max(1), of_covs)
+            covs, collapsed = held_back(proposed, covs, least.max(1), of_covs)
         record: Any = self
         spread = {self.spread: covs.reshape(getattr(self, self.spread).shape)}
         fitted = dataclasses.replace(record, means=means.reshape(self.means.shape), **spread)
@@ -165,7 +165,7 @@ def _least_deviations(data: Moments, means: Array, shape: tuple[int, ...]) -> Fl
     return jnp.maximum(limits.eps * jnp.maximum(abs(means), limits.eps * largest), 4 * np.sqrt(limits.tiny))
 
 
-def _held_back(proposed: Array, current: Array, least: Array, pattern: Pattern) -> tuple[Array, Array]:
+def held_back(proposed: Array, current: Array, least: Array, pattern: Pattern) -> tuple[Array, Array]:
     """The covariances after as much of the M-step as leaves them regular, and which were held back.
 
     Any part of the way gains, and keeps the pattern.

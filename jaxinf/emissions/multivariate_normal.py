@@ -100,7 +100,7 @@ class MultivariateNormal(Gaussians):
             rows, parts = self._over_gaps(observations, lambda _, given: given.log_density.T)
             return log.at[rows.ravel()].set(lax.collapse(parts, 0, 2), mode="drop")
 
-        return Evidence(lax.cond(in_any_member(_is_partial(missing).any()), with_gaps, lambda log: log, log))
+        return Evidence(lax.cond(in_any_member(is_partial(missing).any()), with_gaps, lambda log: log, log))
 
     def sample(self, key: Array, states: Array) -> Array:
         means, covs = self.stacked()
@@ -132,7 +132,7 @@ class MultivariateNormal(Gaussians):
             parts = self._over_gaps(observations, completed)[1]
             return pooled(jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), complete, parts))
 
-        return lax.cond(in_any_member(_is_partial(missing).any()), with_gaps, lambda: complete)
+        return lax.cond(in_any_member(is_partial(missing).any()), with_gaps, lambda: complete)
 
     def first_statistics(self, observations: Array, weights: Array, rules: Rules, key: Array) -> Moments:
         # Gaps cannot be filled in before there are parameters, so the start has no correlations.
@@ -151,10 +151,10 @@ class MultivariateNormal(Gaussians):
         """The steps with gaps, in blocks that end in steps out of range, and `use(steps, _)` for each."""
         (means, covs), steps = self.stacked(), len(observations)
         count, size = block_shape(steps, means.size * means.shape[1])
-        (rows,) = jnp.nonzero(_is_partial(jnp.isnan(observations)), size=count * size, fill_value=steps)
+        (rows,) = jnp.nonzero(is_partial(jnp.isnan(observations)), size=count * size, fill_value=steps)
 
         def of_block(rows: Array) -> Any:
-            return use(rows, _conditioned(means, covs, jnp.take(observations, rows, axis=0, mode="fill").T))
+            return use(rows, conditioned(means, covs, jnp.take(observations, rows, axis=0, mode="fill").T))
 
         of_block, rows = jax.jit(of_block), rows.reshape(count, size)
         nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(of_block, rows[0]))
@@ -174,11 +174,11 @@ class _Conditioned(NamedTuple):
     covs: Float[Array, "covariance size size time"]
 
 
-def _is_partial(missing: Bool[Array, "time size"]) -> Bool[Array, " time"]:
+def is_partial(missing: Bool[Array, "time size"]) -> Bool[Array, " time"]:
     return missing.any(1) & ~missing.all(1)
 
 
-def _conditioned(means: Array, covs: Array, values: Float[Array, "size time"]) -> _Conditioned:
+def conditioned(means: Array, covs: Array, values: Float[Array, "size time"]) -> _Conditioned:
     """A Cholesky factorisation for each step, side by side, which skips the pivots that are missing."""
     missing = jnp.isnan(values)
 

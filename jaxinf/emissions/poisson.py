@@ -65,7 +65,7 @@ class Poisson(Emission):
         return [Check(is_whole_or_missing(observations, math.inf), Status.INVALID_OBSERVATIONS, message)]
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
-        return over_coordinates(_evidence, lax.stop_gradient(observations), self.rates)
+        return over_coordinates(count_evidence, lax.stop_gradient(observations), self.rates)
 
     def sample(self, key: Array, states: Array) -> Array:
         rates = lax.stop_gradient(self.rates)[states]
@@ -138,7 +138,7 @@ def _sample_large(key: Array, rates: Array, wanted: Array, dtype: np.dtype) -> A
     return jnp.where(is_in_range & (offsets <= jnp.iinfo(dtype).max - base), base + offsets, -1)
 
 
-def _evidence(counts: Array, missing: Array, rates: Array) -> Evidence:
+def count_evidence(counts: Array, missing: Array, rates: Array) -> Evidence:
     zero = is_zero(rates)
     # A count of zero is replaced below, but its slope at a tiny rate would overflow and leave a NaN.
     safe_counts, safe_rates = jnp.maximum(counts, 1), jnp.where(zero, 1, rates)

@@ -14,18 +14,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxinf._core.arguments import as_float, expect_shape
+from jaxinf._core.arguments import as_float, expect_input_count, expect_shape
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions import Custom
 from jaxinf.emissions.probabilities import distribution_checks, log_of
 from jaxinf.emissions.rules import Rules, fitted_distributions, prefixed
 from jaxinf.hmm.transitions import Matrix, Transition, Varying
-from jaxinf.learning.generalized import fitted_generalized, softmax_terms
+from jaxinf.learning.generalized import fitted_logits, linear_predictors, logit_checks, logit_patterns
 from jaxinf.learning.names import named_leaves
-from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
+from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import Dirichlet, Prior
-from jaxinf.learning.regression import side_by_side
 
 
 class Driven(abc.ABC):
@@ -211,50 +210,3 @@ class CustomTransition(Driven):
         inputs = jnp.where(weights.any(1, keepdims=True), inputs, jnp.nan)
         fitted = self._as_density().fitted((inputs, weights), rules).value
         return CustomTransition(self.function, fitted.parameters)
-
-
-def expect_input_count(inputs: tuple[int, ...] | None, count: int, name: str) -> None:
-    """Raise `ValueError` unless inputs of this shape have the columns that a parameter is for."""
-    if inputs is None or inputs[1] != count:
-        found = "is missing" if inputs is None else f"has shape {inputs}"
-        raise ValueError(f"inputs {found}, but {name} is for {count} input{'s' * (count != 1)} a step")
-
-
-def linear_predictors(weights: Array, biases: Array, inputs: Array) -> Float[Array, "state output row"]:
-    """With time last, where a CPU can vectorise over it."""
-    return (weights[..., None] * inputs.T[None, None]).sum(2) + biases[..., None]
-
-
-def logit_checks(weights: Array, biases: Array, name: str, status: Status) -> list[Check]:
-    """The conditions on the parameters of a softmax for each state."""
-    return [
-        Check(jnp.isfinite(weights), status, f"{name}.weights holds a NaN or infinite value"),
-        Check(biases < jnp.inf, status, f"{name}.biases holds NaN or +inf"),
-        Check((biases > -jnp.inf).any(1), status, f"a row of {name}.biases is all -inf"),
-    ]
-
-
-def logit_patterns(weights: Array, biases: Array) -> Patterns:
-    """All is learnt but what is forbidden, as far as that is known, and each state's first other output."""
-    is_known = not isinstance(biases, jax.core.Tracer)
-    learnt = np.asarray(biases) != -np.inf if is_known else np.ones(biases.shape, bool)
-    learnt &= learnt.cumsum(1) > 1
-
-    def pattern(shape: tuple[int, ...], learnt: np.ndarray) -> Pattern:
-        return Pattern(Kind.REAL, np.where(learnt, Pattern.free(Kind.REAL, shape).labels, FIXED))
-
-    return Patterns(weights=pattern(weights.shape, learnt[..., None]), biases=pattern(biases.shape, learnt))
-
-
-def fitted_logits(
-    weights: Array, biases: Array, counts: Float[Array, "state output row"], inputs: Array, patterns: Patterns
-) -> tuple[Array, Array]:
-    """The M-step of a softmax for each state."""
-    fitted = fitted_generalized(
-        lambda logits: softmax_terms(logits, counts),
-        inputs,
-        counts.sum(1),
-        jnp.concatenate([weights, biases[..., None]], 2),
-        side_by_side([patterns["weights"], patterns["biases"]], *biases.shape),
-    )
-    return fitted[..., :-1], fitted[..., -1]

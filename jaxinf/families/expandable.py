@@ -19,6 +19,7 @@ from jaxinf.hmm.posterior_paths import drawn_paths
 from jaxinf.hmm.schedule import in_groups
 from jaxinf.hmm.viterbi import best_path
 from jaxinf.learning.family import Step
+from jaxinf.learning.names import part
 from jaxinf.learning.patterns import Patterns
 from jaxinf.learning.priors import Prior
 from jaxinf.learning.sequences import Sequences
@@ -63,6 +64,10 @@ class Expandable(abc.ABC):
     @abc.abstractmethod
     def checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
         """The conditions on its values and on those of a series, other than that the inputs are finite."""
+
+    def forecast_checks(self, observations: Array) -> list[Check]:
+        """Further conditions on a series that ends in the missing steps of a forecast."""
+        return []
 
     @abc.abstractmethod
     def chain(self, series: Series) -> Chain:
@@ -175,6 +180,10 @@ class Expandable(abc.ABC):
     def prior_kinds(self) -> Mapping[str, type[Prior]]:
         """The names that can have a prior. One within an `Emission` is described and shaped by it."""
         return {}
+
+    def described(self, name: str) -> Any:
+        """What a prior of that name is a density of."""
+        return part(self, name)
 
 
 def _value(chain: Chain) -> Array:

@@ -50,7 +50,7 @@ class ExpandableFamily(Family):
 
     def described(self, model: Expandable, name: str, prior: Prior) -> Any:
         emission, own = _owner(model, name)
-        return part(model, name) if emission is None else emission.described(own)
+        return model.described(name) if emission is None else emission.described(own)
 
     def shaped_prior(self, model: Expandable, name: str, prior: Prior, dtype: np.dtype) -> Prior:
         emission, own = _owner(model, name)

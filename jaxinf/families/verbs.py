@@ -119,7 +119,9 @@ def run(
     inputs, mask = as_inputs(model, inputs, dtype, steps, because), as_mask(mask, observations)
     model.expect_data(steps, observations.shape, None if inputs is None else inputs.shape)
     result = _run(routine, model, observations, inputs, mask, traced, options, ahead)
-    refuse_invalid(result, result[2], lambda: checks(model, *_series(observations, inputs, mask, ahead)))
+    refuse_invalid(
+        result, result[2], lambda: checks(model, *_series(observations, inputs, mask, ahead), ahead)
+    )
     return result  # type: ignore[no-any-return]
 
 
@@ -144,8 +146,12 @@ def expect_no_inputs(model: Expandable, inputs: Any) -> None:
         raise ValueError(f"inputs is given, but a {type(model).__name__} takes none")
 
 
-def checks(model: Expandable, observations: Array | None, inputs: Array | None) -> list[Check]:
-    """The conditions on the values of a model and its data."""
+def checks(
+    model: Expandable, observations: Array | None, inputs: Array | None, ahead: int = 0
+) -> list[Check]:
+    """The conditions on the values of a model and its data, which end in `ahead` steps to forecast."""
+    if ahead and observations is not None:
+        return checks(model, observations, inputs) + model.forecast_checks(observations)
     if inputs is None:
         return list(model.checks(observations, None))
     finite = Check(jnp.isfinite(inputs), Status.INVALID_INPUTS, "inputs holds a NaN or infinite value")
@@ -161,8 +167,10 @@ def _series(observations: Array, inputs: Array | None, mask: Array | None, ahead
     return Series(jnp.pad(observations, [(0, ahead), (0, 0)], constant_values=jnp.nan), inputs)
 
 
-def _vetted(model: Expandable, observations: Any, inputs: Any) -> tuple[Array, Expandable, Series]:
-    status = first_failure(checks(model, observations, inputs))
+def _vetted(
+    model: Expandable, observations: Any, inputs: Any, ahead: int = 0
+) -> tuple[Array, Expandable, Series]:
+    status = first_failure(checks(model, observations, inputs, ahead))
     inputs = None if inputs is None else jnp.where(status == int(Status.SUCCESS), inputs, 0)
     model, observations = stand_ins(status, model, observations)
     return status, model, Series(observations, inputs)
@@ -186,7 +194,7 @@ def _run(
     options: tuple[Any, ...],
     ahead: int,
 ) -> tuple[Any, Array, Array]:
-    status, model, series = _vetted(model, *_series(observations, inputs, mask, ahead))
+    status, model, series = _vetted(model, *_series(observations, inputs, mask, ahead), ahead)
     value, found = routine(model, series, traced, *options)
     value = _blank_unless(status == int(Status.SUCCESS), value)
     status = jnp.where(value == -jnp.inf, jnp.int32(Status.IMPOSSIBLE_OBSERVATIONS), status)

@@ -77,7 +77,7 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
 
     emission, unvisited, collapsed = fitted_emission(model.emission, rows, weights, of_emission)
     if isinstance(model.initial, Stationary) and not rules.patterns["transition"].is_fixed:
-        counts = _with_stationary_start(counts, model, rules)
+        counts = with_stationary_start(counts, model, rules)
     counts = counts._replace(transition=jnp.where(unvisited[:, None], 0, counts.transition))
 
     posteriors = prefixed("emission", emission.posteriors)
@@ -136,7 +136,7 @@ def _of_group(initial: Array, moves: Transition, log: Array, lengths: Array) -> 
     return one_by_one()
 
 
-def _with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
+def with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
     """The counts plus the pull of the first states on the transition, so that EM stops at zero gradient.
 
     Adding a multiple of a row to its counts moves no fixed point. This adds enough to keep them positive.

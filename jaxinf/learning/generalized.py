@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.maths import divide_or_zero, einsum
-from jaxinf.learning.patterns import Pattern
-from jaxinf.learning.regression import constrained_minimum
+from jaxinf._core.status import Check, Status
+from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
+from jaxinf.learning.regression import constrained_minimum, side_by_side
 
 _MOST_TRIALS = 25
 # The next E-step changes the function, so it is not worth climbing once a step promises so little more.
@@ -112,3 +113,43 @@ def fitted_generalized(
     search = _Search(zeros, jnp.full_like(first, -jnp.inf), zeros, jnp.zeros_like(first), jnp.int32(0))
     change = lax.while_loop(promises, tried, search).point
     return current + change.at[..., -1].add(-jnp.where(is_free, change * shift, 0).sum(2))
+
+
+def linear_predictors(weights: Array, biases: Array, inputs: Array) -> Float[Array, "state output row"]:
+    """With time last, where a CPU can vectorise over it."""
+    return (weights[..., None] * inputs.T[None, None]).sum(2) + biases[..., None]
+
+
+def logit_checks(weights: Array, biases: Array, name: str, status: Status) -> list[Check]:
+    """The conditions on the parameters of a softmax for each state."""
+    return [
+        Check(jnp.isfinite(weights), status, f"{name}.weights holds a NaN or infinite value"),
+        Check(biases < jnp.inf, status, f"{name}.biases holds NaN or +inf"),
+        Check((biases > -jnp.inf).any(1), status, f"a row of {name}.biases is all -inf"),
+    ]
+
+
+def logit_patterns(weights: Array, biases: Array) -> Patterns:
+    """All is learnt but what is forbidden, as far as that is known, and each state's first other output."""
+    is_known = not isinstance(biases, jax.core.Tracer)
+    learnt = np.asarray(biases) != -np.inf if is_known else np.ones(biases.shape, bool)
+    learnt &= learnt.cumsum(1) > 1
+
+    def pattern(shape: tuple[int, ...], learnt: np.ndarray) -> Pattern:
+        return Pattern(Kind.REAL, np.where(learnt, Pattern.free(Kind.REAL, shape).labels, FIXED))
+
+    return Patterns(weights=pattern(weights.shape, learnt[..., None]), biases=pattern(biases.shape, learnt))
+
+
+def fitted_logits(
+    weights: Array, biases: Array, counts: Float[Array, "state output row"], inputs: Array, patterns: Patterns
+) -> tuple[Array, Array]:
+    """The M-step of a softmax for each state."""
+    fitted = fitted_generalized(
+        lambda logits: softmax_terms(logits, counts),
+        inputs,
+        counts.sum(1),
+        jnp.concatenate([weights, biases[..., None]], 2),
+        side_by_side([patterns["weights"], patterns["biases"]], *biases.shape),
+    )
+    return fitted[..., :-1], fitted[..., -1]

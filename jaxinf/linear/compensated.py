@@ -45,6 +45,15 @@ def residual_and_gradient(
     return r, total + error
 
 
+def excess(weights: Array, regressors: Array, level: Array) -> Array:
+    """weights regressors − level, beyond the working precision: its rounding would shift every residual."""
+    columns = binary_scale(regressors[None], 0)
+    rows = binary_scale(weights * columns[None], 1)[:, None]
+    scaled = (regressors / columns)[:, None]
+    found = residual_and_gradient(weights * columns[None] / rows, scaled, level[:, None] / rows, 0 * scaled)
+    return -(rows * found[0])[:, 0]
+
+
 def _for_rows(a: Array, x: Array, b: Array, counts: Array | None) -> tuple[Array, Array, Array]:
     """r, and Aᵀr over the rows that count, as an exact part and a small one."""
     # The room left for carries suits terms of mixed sign. A sum that outgrows it is only rounded as usual.

@@ -20,8 +20,7 @@ from jaxinf.gaussian import Gaussian, LinearGaussian
 from jaxinf.kalman.model import mean_given, up_to_last
 from jaxinf.learning.moments import Moments, moments_of, pooled
 from jaxinf.linalg.matrix import diagonal, outer, symmetric_part
-from jaxinf.linear.compensated import residual_and_gradient
-from jaxinf.linear.scaling import binary_scale
+from jaxinf.linear.compensated import excess
 from jaxinf.observed.var.model import VAR, companion, first_state, lags_of, state_inputs, weights_of
 
 
@@ -48,7 +47,7 @@ def centred(model: VAR, series: Array, inputs: Array | None) -> Centred:
     origin, initial = jnp.concatenate(levels), model.initial
     if isinstance(initial, Gaussian):
         initial = Gaussian(initial.mean - levels[0], initial.cov)
-    model = dataclasses.replace(model, bias=_excess(weights_of(model), origin, level), initial=initial)
+    model = dataclasses.replace(model, bias=excess(weights_of(model), origin, level), initial=initial)
     return Centred(model, series - level[None], inputs, origin.at[order * size].set(0))
 
 
@@ -64,15 +63,6 @@ def _mean(values: Array) -> Array:
     seen = ~jnp.isnan(values)
     shares = divide_or_zero(1, seen.sum(0).astype(values.dtype))
     return lax.stop_gradient((jnp.where(seen, values, 0) * shares[None]).sum(0))
-
-
-def _excess(weights: Array, regressors: Array, level: Array) -> Array:
-    """weights regressors − level, beyond the working precision: its rounding would shift every residual."""
-    columns = binary_scale(regressors[None], 0)
-    rows = binary_scale(weights * columns[None], 1)[:, None]
-    scaled = (regressors / columns)[:, None]
-    found = residual_and_gradient(weights * columns[None] / rows, scaled, level[:, None] / rows, 0 * scaled)
-    return -(rows * found[0])[:, 0]
 
 
 def as_state_space(model: VAR, series: Array, inputs: Array | None) -> tuple[Any, Array, Array | None]:

@@ -1,0 +1,196 @@
+"""Normal observations whose mean is linear in the inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.arguments import as_float, expect_shape, reshaped
+from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.members import in_any_member
+from jaxinf._core.records import record
+from jaxinf._core.status import Check, Status
+from jaxinf.emissions.base import Evidence
+from jaxinf.emissions.gaussians import held_back
+from jaxinf.emissions.multivariate_normal import MultivariateNormal, conditioned, is_partial
+from jaxinf.emissions.regression import Regression
+from jaxinf.emissions.rules import Fitted, Rules
+from jaxinf.learning.gaussian_step import fitted_gaussian
+from jaxinf.learning.moments import Moments, moments_of
+from jaxinf.learning.names import named_leaves
+from jaxinf.learning.patterns import Kind, Pattern, Patterns
+from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
+from jaxinf.learning.regression import side_by_side
+from jaxinf.linear.compensated import excess
+
+
+@record
+class LinearRegression(Regression):
+    """In state k the observation is `weights[k] @ u + biases[k] + N(0, covs[k])`, for the step's inputs u.
+
+    Args:
+        weights: shape (states, coordinates, inputs).
+        biases: shape (states, coordinates). None leaves them out, also from a fit.
+        covs: positive definite, of shape (states, coordinates, coordinates).
+
+    Axes of length one may be left out. A step with gaps has the exact density of what it does hold.
+    """
+
+    weights: Any
+    biases: Any
+    covs: Any
+
+    def as_arrays(self, dtype: np.dtype) -> "LinearRegression":
+        covs = as_covs(self.covs, "emission.covs", dtype)
+        shape, because = covs.shape[:2], f"emission.covs has shape {covs.shape}"
+        weights, biases = as_matrices(self.weights, "emission.weights", covs, because), self.biases
+        if biases is not None:
+            biases = reshaped(as_float(biases, "emission.biases", dtype), "emission.biases", shape, because)
+        return LinearRegression(weights, biases, covs)
+
+    def coordinates(self, states: int) -> int:
+        because = f"the model has {states} states"
+        expect_shape(self.covs, "emission.covs", (states, *self.covs.shape[1:]), because)
+        return self.covs.shape[1]
+
+    def parameter_checks(self) -> list[Check]:
+        return regression_checks({f"emission.{name}": leaf for name, leaf in named_leaves(self).items()})
+
+    def observation_checks(self, observations: Array) -> list[Check]:
+        return _noise(self.covs).observation_checks(self.parted(observations)[0])
+
+    def _matrix(self) -> Float[Array, "state size regressor"]:
+        """What multiplies the inputs and then, if there are biases, a one."""
+        if self.biases is None:
+            return self.weights
+        return jnp.concatenate([self.weights, self.biases[..., None]], 2)
+
+    def _residuals(self, rows: Array) -> tuple[Float[Array, "state time size"], Array, Array]:
+        """The residuals, which are NaN in the gaps; the inputs less their origin; and each regressor's."""
+        # From the point of their range that is nearest zero, no value is larger than it was.
+        missing, held = jnp.isnan(rows), lax.stop_gradient(rows)
+        lowest, highest = jnp.where(missing, jnp.inf, held).min(0), jnp.where(missing, -jnp.inf, held).max(0)
+        origin = jnp.where(lowest <= highest, jnp.clip(0, lowest, highest), 0)
+        values, inputs = self.parted(jnp.where(missing, 0, rows - origin[None]))
+        level, origin = jnp.split(origin, [values.shape[1]])
+        origin = jnp.pad(origin, (0, int(self.biases is not None)), constant_values=1)
+        offsets = jax.vmap(excess, (0, None, None))(self._matrix(), origin, level)
+        residuals = values[None] - offsets[:, None] - einsum("tu,kdu->ktd", inputs, self.weights)
+        return jnp.where(self.parted(missing)[0][None], jnp.nan, residuals), inputs, origin
+
+    def evidence(self, observations: Array) -> Evidence:
+        def of_state(cov: Array, residuals: Array) -> Array:
+            return _noise(cov[None]).evidence(residuals).log[:, 0]
+
+        return Evidence(jax.vmap(of_state, out_axes=1)(self.covs, self._residuals(observations)[0]))
+
+    def moments_at(self, inputs: Array) -> tuple[Array, Array]:
+        means = (self.weights * inputs[None, None]).sum(2)
+        return means if self.biases is None else means + self.biases, self.covs
+
+    def drawn(self, key: Array, states: Array, inputs: Array) -> Array:
+        means = jax.vmap(lambda state, u: self.moments_at(u)[0][state])(states, inputs)
+        return means + self.noise(key, states)
+
+    def noise(self, key: Array, states: Array) -> Array:
+        """One residual for each of `states`."""
+        return _noise(self.covs).sample(key, states)
+
+    def patterns(self) -> Patterns:
+        return regression_patterns(named_leaves(self))
+
+    def prior_kinds(self) -> Mapping[str, type[Prior]]:
+        return {"": NormalInverseWishart, "covs": InverseWishart}
+
+    def described(self, name: str) -> Any:
+        return self.covs if name else (self._matrix(), self.covs)
+
+    def shaped_prior(self, name: str, prior: Prior, label: str) -> Prior:
+        return prior.shaped((self.covs if name else self._matrix()).shape, self.covs.dtype, label)
+
+    def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
+        """The moments of the regressors and the residuals."""
+        residuals, inputs, origin = self._residuals(observations)
+        missing, count = jnp.isnan(self.parted(observations)[0]), len(origin)
+        regressors = jnp.pad(inputs, ((0, 0), (0, count - inputs.shape[1])))
+        weights = jnp.where(missing.all(1, keepdims=True), 0, weights).T
+
+        def of_state(residuals: Array, own: Array, cov: Array) -> Moments:
+            return moments_of(jnp.concatenate([regressors, residuals], 1), own)
+
+        def with_gaps(residuals: Array, own: Array, cov: Array) -> Moments:
+            given = conditioned(jnp.zeros_like(cov[:1]), cov[None], residuals.T)
+            moments, spread = of_state(given.values[0].T, own, cov), einsum("ijt,t->ij", given.covs[0], own)
+            return moments._replace(scatter=moments.scatter + jnp.pad(spread, (count, 0)))
+
+        def by_state(function: Any) -> Any:
+            return lambda: lax.map(lambda own: function(*own), (residuals, weights, self.covs))
+
+        moments = lax.cond(in_any_member(is_partial(missing).any()), by_state(with_gaps), by_state(of_state))
+        return moments._replace(mean=moments.mean + jnp.pad(origin, (0, missing.shape[1]))[None])
+
+    def fitted(self, statistics: Moments, rules: Rules) -> Fitted:
+        (states, size, inputs), matrix, of_covs = self.weights.shape, self._matrix(), rules.patterns["covs"]
+        blocks = [rules.patterns[name] for name in ("weights", "biases") if name in rules.patterns]
+        limits, count = jnp.finfo(matrix.dtype), matrix.shape[2]
+        # What a long step leaves of the residuals is known only to the rounding error of what they were.
+        doubt = np.diag(np.repeat([0, 16 * limits.eps], [count, size])).astype(matrix.dtype)
+        moments = statistics._replace(scatter=statistics.scatter * (1 + doubt[None]))
+        patterns, prior = (
+            (side_by_side(blocks, states, size), of_covs),
+            next(iter(rules.priors.values()), None),
+        )
+        matrix, covs = fitted_gaussian(moments, (matrix, self.covs), patterns, prior)
+
+        spread = divide_or_zero(jnp.diagonal(moments.scatter, axis1=1, axis2=2), moments.weight[:, None])
+        sizes = (abs(matrix) * (abs(moments.mean) + jnp.sqrt(spread))[:, None, :count]).sum(2)
+        least = jnp.maximum(limits.eps * sizes, 4 * np.sqrt(limits.tiny))
+        covs, collapsed = held_back(covs, self.covs, least, of_covs)
+        biases = None if self.biases is None else matrix[..., inputs]
+        return Fitted(LinearRegression(matrix[..., :inputs], biases, covs), {}, collapsed)
+
+
+def as_covs(value: Any, name: str, dtype: np.dtype) -> Float[Array, "state size size"]:
+    """A covariance for each state, which for scalars may be a vector."""
+    covs = as_float(value, name, dtype)
+    if (covs.ndim == 2 and covs.shape[1] == 1) or covs.ndim == 1:
+        covs = covs.reshape(-1, 1, 1)
+    if covs.ndim != 3 or covs.shape[1] != covs.shape[2] or not covs.size:
+        raise ValueError(
+            f"{name} has shape {covs.shape}: expected (states, coordinates, coordinates), or (states,) for"
+            f' scalars. A fit shares one among the states with tied={{"{name}": "states"}}'
+        )
+    return covs
+
+
+def as_matrices(value: Any, name: str, covs: Array, because: str) -> Float[Array, "state size input"]:
+    """For each state, a matrix that multiplies any number of inputs."""
+    matrices = as_float(value, name, covs.dtype)
+    return reshaped(matrices, name, (*covs.shape[:2], max(matrices.size // covs[..., 0].size, 1)), because)  # type: ignore[no-any-return]
+
+
+def regression_checks(fields: Mapping[str, Array]) -> list[Check]:
+    """The conditions on arrays by name: covariances if that ends in "covs", and otherwise real."""
+    status, found = Status.INVALID_EMISSION, []
+    for name, value in fields.items():
+        if name.endswith("covs"):
+            definite = _noise(value).parameter_checks()[1]
+            found.append(definite._replace(message=definite.message.replace("emission.covs", name)))
+        else:
+            found.append(Check(jnp.isfinite(value), status, f"{name} holds a NaN or infinite value"))
+    return found
+
+
+def regression_patterns(fields: Mapping[str, Array]) -> Patterns:
+    """Every entry of such arrays is learnt."""
+    return Patterns(
+        {n: Pattern.free(Kind.COVARIANCE if n == "covs" else Kind.REAL, x.shape) for n, x in fields.items()}
+    )
+
+
+def _noise(covs: Array) -> MultivariateNormal:
+    return MultivariateNormal(jnp.zeros(covs.shape[:2], covs.dtype), covs)
