@@ -8,6 +8,7 @@ from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.families.autoregressive import AutoregressiveHMM
 from jaxinf.families.driven import CustomTransition, LogisticTransition
+from jaxinf.families.factorial import AdditiveNormal, FactorialHMM, MeanField
 from jaxinf.families.input_output import InputOutputHMM
 from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
 from jaxinf.fitting import fit, initialize
@@ -92,6 +93,7 @@ __all__ = [
     "EM",
     "HMM",
     "VAR",
+    "AdditiveNormal",
     "AutoregressiveHMM",
     "Banded",
     "Barron",
@@ -103,6 +105,7 @@ __all__ = [
     "Dense",
     "Diffuse",
     "Dogleg",
+    "FactorialHMM",
     "Fit",
     "FitUncertainty",
     "GaussNewton",
@@ -134,6 +137,7 @@ __all__ = [
     "LogisticTransition",
     "Manifold",
     "MarkovChain",
+    "MeanField",
     "MinibatchSolution",
     "Newton",
     "Parameterized",

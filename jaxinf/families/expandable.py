@@ -144,6 +144,10 @@ class Expandable(abc.ABC):
     def patterns(self) -> Patterns:
         """What is learnt by default."""
 
+    def redundant_parameters(self, patterns: Patterns) -> int:
+        """How many of the values that are learnt could be held without any loss of likelihood."""
+        return 0
+
     def has_em(self, rules: Rules) -> bool:
         """Whether `fitted` can learn all that the rules ask for."""
         return True

@@ -45,6 +45,9 @@ class ExpandableFamily(Family):
     def observed_steps(self, model: Expandable, data: Sequences) -> Array:
         return model.observed_steps(data)
 
+    def degrees_of_freedom(self, problem: Problem) -> Array:
+        return super().degrees_of_freedom(problem) - int(problem.model.redundant_parameters(problem.patterns))
+
     def prior_kinds(self, model: Expandable) -> Mapping[str, type[Prior]]:
         return model.prior_kinds()
 

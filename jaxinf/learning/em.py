@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -59,8 +59,8 @@ class EM(Method):
 
     def _iterated(self, problem: Problem, progress: bool, **aids: Any) -> Fit:
         step = functools.partial(problem.family.em_step, problem)
-        ended = _climb(self, problem, step, problem.model, progress, **aids)
-        return _fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
+        ended = climbed(self, problem, step, problem.model, progress, **aids)
+        return as_fit(ended, ended.state, ended.step.objective - problem.log_prior(ended.state))
 
 
 @record
@@ -75,15 +75,17 @@ class VariationalBayes(Method):
 
     max_iterations: int = static(default=5000)
     tolerance: Any = 1e-6
+    maximizes_bound: ClassVar[bool] = True
 
     def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
         start, step, finish = problem.family.variational(problem)
-        ended = _climb(self, problem, step, start, progress)
+        ended = climbed(self, problem, step, start, progress)
         model, posterior = finish(ended.state)
-        return _fit(ended, model, problem.log_likelihood(model), posterior=posterior)
+        return as_fit(ended, model, problem.log_likelihood(model), posterior=posterior)
 
 
-def _climb(method: Any, problem: Problem, step: Any, start: Any, progress: bool, **aids: Any) -> Climb:
+def climbed(method: Any, problem: Problem, step: Any, start: Any, progress: bool, **aids: Any) -> Climb:
+    """The driver's iteration, with the `max_iterations` and `tolerance` of a method."""
     return climb(
         step,
         start,
@@ -104,7 +106,8 @@ def _joined(first: Fit, second: Fit) -> Fit:
     return dataclasses.replace(second, history=history, iterations=first.iterations + second.iterations)
 
 
-def _fit(ended: Climb, model: Any, log_likelihood: Any, **more: Any) -> Fit:
+def as_fit(ended: Climb, model: Any, log_likelihood: Any, **more: Any) -> Fit:
+    """The result of an iteration."""
     objective, _, unvisited, collapsed = ended.step
     course = ended.history, ended.iterations, ended.status
     return Fit(model, log_likelihood, objective, *course, unvisited=unvisited, collapsed=collapsed, **more)

@@ -14,7 +14,6 @@ from jaxinf._core.maths import constant_unless, select
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf.learning.built import BuiltProblem, underlying
-from jaxinf.learning.em import VariationalBayes
 from jaxinf.learning.family import Family, Problem
 from jaxinf.learning.implicit import Maximum, as_function_of, without_derivative
 from jaxinf.learning.methods import Method
@@ -42,8 +41,11 @@ class Options:
             raise ValueError(f"method is {method!r}: expected jaxinf.EM(), Gradient() or VariationalBayes()")
         if restarts != 0 and key is None:
             raise ValueError("restarts needs a key, such as key=jax.random.key(0)")
-        if uncertainty and isinstance(method, VariationalBayes):
-            raise ValueError("uncertainty is for EM and Gradient: after VariationalBayes, see fit.posterior")
+        if uncertainty and method.maximizes_bound:
+            raise ValueError(
+                "uncertainty is for EM and Gradient, not for a lower bound: after VariationalBayes, see"
+                " fit.posterior"
+            )
         return cls(
             method, key, restarts and as_count(restarts, "restarts"), bool(progress), bool(uncertainty)
         )
@@ -89,7 +91,7 @@ def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -
         free_parameters=problem.family.degrees_of_freedom(constant),
         observed_steps=whole.family.observed_steps(whole.model, whole.data),
     )
-    if isinstance(method, VariationalBayes):
+    if method.maximizes_bound:
         return without_derivative(problem, result)
     problem, restored = with_patterns(problem, problem.model), lambda same: same
     if method.finds_poles:

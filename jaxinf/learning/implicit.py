@@ -84,6 +84,6 @@ def without_derivative(problem: Problem, result: Any) -> Any:
 @without_derivative.defjvp
 def _refuse(primals: Any, tangents: Any) -> Any:
     raise ValueError(
-        "a fit by VariationalBayes has no derivative: pass its arguments through jax.lax.stop_gradient, or"
-        " use EM or Gradient with the same prior"
+        "a fit by MeanField or VariationalBayes has no derivative: pass its arguments through"
+        " jax.lax.stop_gradient, or use EM or Gradient with the same prior"
     )

@@ -1,7 +1,7 @@
 """What every way to fit provides."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -14,6 +14,8 @@ class Method(abc.ABC):
     """A way to fit. It is a record whose numbers are leaves."""
 
     tolerance: Any
+    # Whether its objective is a lower bound, whose maximum has no standard errors and no derivative here.
+    maximizes_bound: ClassVar[bool] = False
 
     @property
     def finds_poles(self) -> bool:

@@ -1,0 +1,162 @@
+"""Structured mean field: each chain in turn is smoothed against what the others leave of the series."""
+
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxinf._core.maths import einsum
+from jaxinf._core.rules import with_its_rule
+from jaxinf.emissions import Evidence, MultivariateNormal
+from jaxinf.families.factorial.additive import AdditiveNormal
+from jaxinf.families.factorial.model import FactorialHMM
+from jaxinf.hmm import derivatives
+from jaxinf.hmm.chain import Chain, length_of, reported
+from jaxinf.learning.regression import inverse_root
+
+# Under the true noise the first chain would explain all it can, and the others could not take it back. So a
+# cold start first takes this many sweeps in which the doubt about the chains counts as noise, less each time.
+WARMING_SWEEPS = 16
+_MOST_TANGENT_SWEEPS = 10_000
+
+
+class Posterior(NamedTuple):
+    """Independent chains, and the lower bound on the log-likelihood that they give."""
+
+    bound: Float[Array, ""]
+    probs: Float[Array, "chain time state"]
+    counts: Float[Array, "chain state target"]
+
+
+class Course(NamedTuple):
+    """Where the sweeps ended."""
+
+    posterior: Posterior
+    history: Float[Array, " sweep"]
+    sweeps: Array
+    converged: Array
+
+
+class _Part(NamedTuple):
+    initial: Array
+    transition: Array
+    means: Array
+    probs: Array
+
+
+def cold_start(model: FactorialHMM, steps: int) -> Float[Array, "chain time state"]:
+    """Probabilities that favour nothing."""
+    chains, states = model.initial.shape
+    return jnp.full((chains, steps, states), 1 / states, model.initial.dtype)
+
+
+@jax.jit
+def sweep(model: Any, observations: Array, probs: Array) -> Posterior:
+    """The posterior after each chain has been made the best one given the others.
+
+    A chain's part of the bound is its own log-likelihood, less the log-density of the residuals that it
+    leaves. The bound is the sum of those parts and the log-density of the last residuals.
+    """
+    emission, length = model.emission, length_of(observations)
+
+    def update(residuals: Array, own: _Part) -> tuple[Array, tuple[Array, ...]]:
+        alone, chain, shift = _given_the_others(own, emission.cov, residuals, length)
+        value, (probs, counts, _) = derivatives.smoothed(chain, False)
+        residuals = alone - einsum("tk,kd->td", probs, own.means)
+        fit = emission.noise().evidence(residuals).log
+        return residuals, (value + (shift - fit).sum(), fit.sum(), probs, counts)
+
+    parts, fits, probs, counts = lax.scan(update, *_parted(model, observations, probs))[1]
+    return Posterior(reported(parts.sum() + fits[-1], jnp.bool(True)), probs, counts)
+
+
+def _parted(model: FactorialHMM, observations: Array, probs: Array) -> tuple[Array, _Part]:
+    """What the chains together leave of the series, and each chain's part."""
+    means, values = cast(AdditiveNormal, model.emission).centred(observations)
+    return values - einsum("mtk,mkd->td", probs, means), _Part(model.initial, model.transition, means, probs)
+
+
+def _given_the_others(own: _Part, cov: Array, residuals: Array, length: Array) -> tuple[Array, Chain, Array]:
+    """What the others leave of the series, the chain that explains it, and the shift of its evidence."""
+    alone = residuals + einsum("tk,kd->td", own.probs, own.means)
+    log = MultivariateNormal(own.means, cov).evidence(alone).log
+    shift = lax.stop_gradient(log.max(1, keepdims=True))
+    return alone, Chain(own.initial, own.transition, Evidence(log - shift), length, jnp.bool(True)), shift
+
+
+def _like_the_bound(model: Any, observations: Array, probs: Array) -> Array:
+    """A function with the slope of the bound at rest. That needs each chain's score, and no more."""
+    residuals, parts = _parted(model, observations, probs)
+
+    def of_chain(own: _Part) -> Array:
+        chain = _given_the_others(own, model.emission.cov, residuals, length_of(observations))[1]
+        return derivatives.with_score(jnp.zeros((), probs.dtype), chain)
+
+    fit = model.emission.noise().evidence(residuals).log.sum()
+    return lax.map(of_chain, parts).sum() - (len(probs) - 1) * fit  # type: ignore[no-any-return]
+
+
+def settled(
+    model: Any, observations: Array, probs: Array, sweeps: tuple[Any, Any], most: int, tolerance: Array
+) -> Course:
+    """Sweep until the probabilities rest. `sweeps` has the numbers for warming, and of real ones at most."""
+    emission, dtype, (warming, allowed) = model.emission, probs.dtype, sweeps
+    seen, spread = ~jnp.isnan(observations).all(1), emission.spread()
+    # The margin keeps the sum definite when the noise is far smaller than the spread.
+    spread *= 1 + np.eye(len(spread), dtype=dtype) / 1024
+    whiten = inverse_root(emission.cov)[0]
+    ratio = 1 + einsum("ai,ij,aj->", whiten, spread, whiten)
+
+    def advance(course: Course) -> Course:
+        done, before = course.sweeps, course.posterior.probs
+        share = ratio ** (-(done + WARMING_SWEEPS).astype(dtype) / (WARMING_SWEEPS - 1))
+        blurred = AdditiveNormal(
+            emission.means, jnp.where(done < 0, emission.cov + share * spread, emission.cov)
+        )
+        found = sweep(FactorialHMM(model.initial, model.transition, blurred), observations, before)
+        squares = jnp.where(seen[None, :, None], (found.probs - before) ** 2, 0)
+        moves = (squares.sum() > tolerance) & (squares.max() > jnp.finfo(dtype).eps)
+        history = jnp.where(jnp.arange(most, dtype=jnp.int32) >= done, found.bound, course.history)
+        return Course(found, history, done + 1, (done >= 0) & ~moves)
+
+    nothing = Posterior(jnp.zeros((), dtype), probs, jnp.zeros_like(model.transition))
+    first = Course(nothing, jnp.zeros(most, dtype), -jnp.asarray(warming, jnp.int32), jnp.bool(False))
+    return lax.while_loop(lambda course: ~course.converged & (course.sweeps < allowed), advance, first)
+
+
+@jax.custom_jvp
+def at_rest(model: FactorialHMM, observations: Array, posterior: Posterior) -> Posterior:
+    """A posterior that was found as a constant, with the derivatives of a fixed point of `sweep`."""
+    return posterior
+
+
+@at_rest.defjvp
+def _at_rest_rule(primals: Any, tangents: Any) -> tuple[Posterior, Posterior]:
+    posterior = with_its_rule(at_rest, *primals)
+    given, still = primals[:2], jax.tree.map(jnp.zeros_like, primals[:2])
+    linear = jax.linearize(lambda given, probs: sweep(*given, probs), given, posterior.probs)[1]
+    direct = linear(tangents[:2], jnp.zeros_like(posterior.probs))
+    probs = lax.custom_linear_solve(lambda x: x - linear(still, x).probs, direct.probs, _iterated, _iterated)
+    # The bound is level in the posterior, so its own derivative needs no solve.
+    bound = jax.jvp(partial(_like_the_bound, probs=posterior.probs), given, tangents[:2])[1]
+    return posterior, Posterior(bound, probs, direct.counts + linear(still, probs).counts)
+
+
+def _iterated(product: Any, b: Array) -> Array:
+    """The solution of `product(x) = b`, by an iteration that converges as the sweeps do. NaN if it fails."""
+
+    def is_moving(x: Array, change: Array) -> Array:
+        return abs(change).max() > jnp.finfo(b.dtype).eps ** (2 / 3) * abs(x).max()
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        change = b - product(state[0])
+        return state[0] + change, change, state[2] + 1
+
+    x, change, _ = lax.while_loop(
+        lambda state: is_moving(*state[:2]) & (state[2] < _MOST_TANGENT_SWEEPS), advance, (b, b, jnp.int32(0))
+    )
+    return jnp.where(is_moving(x, change), jnp.nan, x)
