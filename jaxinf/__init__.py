@@ -7,10 +7,12 @@ from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import InferenceError, Status
 from jaxinf.families.autoregressive import AutoregressiveHMM
+from jaxinf.families.classifier import Classified, Discriminative, HMMClassifier, classify
 from jaxinf.families.driven import CustomTransition, LogisticTransition
 from jaxinf.families.factorial import AdditiveNormal, FactorialHMM, MeanField
 from jaxinf.families.input_output import InputOutputHMM
 from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
+from jaxinf.families.switching import Switched, SwitchingHMM
 from jaxinf.fitting import fit, initialize
 from jaxinf.gaussian import (
     Covariance,
@@ -98,12 +100,14 @@ __all__ = [
     "Banded",
     "Barron",
     "Cauchy",
+    "Classified",
     "ConjugateGradients",
     "Covariance",
     "CurveFit",
     "CustomTransition",
     "Dense",
     "Diffuse",
+    "Discriminative",
     "Dogleg",
     "FactorialHMM",
     "Fit",
@@ -118,6 +122,7 @@ __all__ = [
     "GemanMcClure",
     "Gradient",
     "Graduated",
+    "HMMClassifier",
     "HMMFiltered",
     "HMMPath",
     "HMMSmoothed",
@@ -156,12 +161,15 @@ __all__ = [
     "Stationary",
     "Status",
     "SteepestDescent",
+    "Switched",
+    "SwitchingHMM",
     "TimeVarying",
     "Tukey",
     "Uncertainty",
     "UnrolledSolution",
     "VariationalBayes",
     "begin",
+    "classify",
     "curve_fit",
     "datasets",
     "decode",

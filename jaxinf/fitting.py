@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxinf.families import classifier
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
 from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
@@ -30,10 +31,11 @@ def fit(
     """Learn a model's parameters, by maximum likelihood unless there is a prior.
 
     Args:
-        model: the start: a sequence model, or a `Parameterized` function that builds one.
+        model: the start: a sequence model, an `HMMClassifier`, or a `Parameterized` function that builds one.
         observations: one series, as for `filter`, or `Sequences`.
         inputs, mask: as for `filter`.
         method: `EM()`, `Gradient()` or `VariationalBayes()`. The default is EM where the model has it.
+            A classifier also takes `Discriminative()`.
         fixed: the names of parameters to keep, such as "emission.matrix" or "initial", or a dict from names
             to booleans that are true at the entries to keep.
         free: the same for what is learnt. All else is then kept.
@@ -55,6 +57,10 @@ def fit(
     True -641.59
     """
     data = as_sequences(observations, inputs, mask)
+    if isinstance(model, classifier.HMMClassifier):
+        return classifier.fit(
+            model, data, (fixed, free, tied), prior, method, key, restarts, progress, uncertainty
+        )
     if isinstance(model, Parameterized):
         options = front.Options.of(
             Gradient() if method is None else method, key, restarts, progress, uncertainty
@@ -85,6 +91,8 @@ def initialize(
         key: a JAX random key. Other keys give other starts.
     """
     data = as_sequences(observations, inputs, mask)
+    if isinstance(model, classifier.HMMClassifier):
+        return classifier.initialize(model, data, (fixed, free, tied), key)
     return front.initialize(model, posed(_family(model), model, data, (fixed, free, tied), None), key)
 
 

@@ -120,6 +120,7 @@ COMPOSED = {
     "innovations": lambda p: ji.innovations(tracker(p, 1), SERIES).step_log_likelihoods,
     "begin update predict Gaussian": lambda p: online(tracker(p)).cov,
     "begin update predict HMM": lambda p: online(normal(p)).probs,
+    "classify": lambda p: ji.classify(ji.HMMClassifier([normal(p), normal(p / 2)]), SERIES).probs,
     "fit Gaussian": lambda p: fitted(tracker(p, 1), p, free=["transition.matrix", "emission.cov"]),
     "fit HMM": lambda p: fitted(normal(p), p, fixed="initial"),
     "initialize Gaussian": lambda p: start(tracker(POINT.astype(p.dtype)), p),

@@ -100,9 +100,13 @@ class HMMFamily(Family):
 
 
 def _rules(problem: Problem) -> Rules:
-    """The problem's, with one name for a transition in any form."""
-    patterns = {name.replace("transition.probs", "transition"): p for name, p in problem.patterns.items()}
-    return Rules(Patterns(patterns), problem.priors)
+    return with_one_name(Rules(problem.patterns, problem.priors))
+
+
+def with_one_name(rules: Rules) -> Rules:
+    """The rules, with one name for a transition in any form."""
+    patterns = {name.replace("transition.probs", "transition"): p for name, p in rules.patterns.items()}
+    return rules._replace(patterns=Patterns(patterns))
 
 
 def _expect_conjugate(model: HMM, rules: Rules) -> None:

@@ -74,8 +74,13 @@ def step(model: HMM, data: Sequences, rules: Rules) -> Step:
     expected = {name: probs * jnp.exp(log_gaps(probs, rules, name)) for name, probs in parameters.items()}
     log = model.emission.expected(rows, of_emission)
     value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data)
+    return maximized(model, value, counts, rows, weights, rules)
 
-    emission, unvisited, collapsed = fitted_emission(model.emission, rows, weights, of_emission)
+
+def maximized(model: HMM, value: Array, counts: Counts, rows: Array, weights: Array, rules: Rules) -> Step:
+    """The M-step of `step`, after an E-step that found this value, these counts and each row's weights."""
+    parameters = chain_parameters(model)
+    emission, unvisited, collapsed = fitted_emission(model.emission, rows, weights, rules.under("emission"))
     if isinstance(model.initial, Stationary) and not rules.patterns["transition"].is_fixed:
         counts = with_stationary_start(counts, model, rules)
     counts = counts._replace(transition=jnp.where(unvisited[:, None], 0, counts.transition))

@@ -33,13 +33,14 @@ class Group(NamedTuple):
 
 @record
 class Sequences:
-    """Independent sequences from one model, for `fit` and `log_likelihood`.
+    """Independent sequences from one model, for `fit`, `log_likelihood` and `classify`.
 
     Args:
         observations: a list of arrays of shape (time,) or (time, coordinates), of any lengths, or an array
             with a first axis of sequences. NaN marks a missing value.
         inputs: the inputs of each sequence, for a model that takes them.
         masks: for each sequence, booleans that are false where a value is missing.
+        labels: the class of each sequence, as integers from zero, for fitting an `HMMClassifier`.
 
     >>> import jaxinf as ji
     >>> len(ji.Sequences([[1.0, 2.0, 3.0], [4.0]]))
@@ -48,8 +49,12 @@ class Sequences:
 
     groups: tuple[Group, ...]
     has_precision: bool = static()  # false for lists and integers, which follow the model's dtype
+    places: Any  # of each given sequence among those of the groups; None if they came packed
+    labels: tuple[int, ...] | None = static()  # in the order of the groups
 
-    def __init__(self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None) -> None:
+    def __init__(
+        self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None, labels: Any = None
+    ) -> None:
         series, inputs, masks = _listed(observations, inputs, masks)
         has_precision = any(map(float_size, jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)))
         series = [as_array(values, f"sequence {i}") for i, values in enumerate(series)]
@@ -60,17 +65,21 @@ class Sequences:
             series = [_blanked(values, mask, dtype) for values, mask in zip(series, masks, strict=True)]
         if inputs is not None:
             inputs = [_unpadded(own, values) for own, values in zip(inputs, series, strict=True)]
+        grouped = _grouped(np.array([len(values) for values in series]))
         groups = tuple(
             Group(_stacked(series, members, np.nan, dtype), inputs and _stacked(inputs, members, 0, dtype))
-            for members in _grouped(np.array([len(values) for values in series]))
+            for members in grouped
         )
-        self.__dict__.update(groups=groups, has_precision=has_precision)
+        order = np.concatenate(grouped)
+        places = np.argsort(order).astype(np.int32)
+        labels = None if labels is None else tuple(_as_labels(labels, len(series))[order].tolist())
+        self.__dict__.update(groups=groups, has_precision=has_precision, places=places, labels=labels)
 
     @classmethod
     def of(cls, groups: Iterable[Group]) -> "Sequences":
         """Sequences that are packed already."""
         packed = object.__new__(cls)
-        packed.__dict__.update(groups=tuple(groups), has_precision=True)
+        packed.__dict__.update(groups=tuple(groups), has_precision=True, places=None, labels=None)
         return packed
 
     def __len__(self) -> int:
@@ -83,7 +92,8 @@ class Sequences:
 
     def __array__(self, *arguments: Any, **options: Any) -> np.ndarray:
         raise TypeError(
-            "only fit, initialize and log_likelihood take Sequences: pass one series, or use vmap"
+            "only fit, initialize and log_likelihood take Sequences, besides classify: pass one series,"
+            " or use vmap"
         )
 
     def dtype_with(self, model: Any) -> np.dtype:
@@ -141,6 +151,16 @@ def _listed(observations: Any, inputs: Any, masks: Any) -> tuple[list[Any], Any,
         if values is not None and len(values) != len(series):
             raise ValueError(f"{name} has {len(values)} entries, but there are {len(series)} sequences")
     return series, inputs, masks
+
+
+def _as_labels(labels: Any, count: int) -> np.ndarray:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(labels)):
+        raise ValueError("labels is not an array that is known before tracing")
+    labels = np.asarray(labels)
+    expect_shape(labels, "labels", (count,), f"there are {count} sequences")
+    if labels.dtype.kind not in "biu":
+        raise ValueError(f"labels has dtype {labels.dtype}: expected integers")
+    return labels.astype(int)
 
 
 def _expect_alike(series: list[Any], inputs: list[Any] | None) -> None:

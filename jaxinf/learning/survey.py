@@ -158,6 +158,8 @@ class Surveyor:
         # A root so small that it has nothing left to gain would magnify the rounding errors of the others.
         negligible = jnp.maximum(tolerance / (16 * len(free)), 1e4 * self.eps**2 * size)
         moves = free & ~survey.deaf & ~(self.is_root & (curvature < negligible))
+        # Probes of a coordinate that hardly matters, such as an unvisited state's mean, can grow to infinity.
+        moves &= curvature > 0
         units = jnp.where(moves, curvature**-0.5, 0)
         slopes = units * gradient
 
