@@ -1,5 +1,6 @@
 """One E-step and M-step of a hidden Markov model, for maximum likelihood, MAP and variational Bayes alike."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -142,18 +143,23 @@ def _of_group(initial: Array, moves: Transition, log: Array, lengths: Array) -> 
 
 
 def with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
+    def start_of(probs: Array) -> Array:
+        return initial_of(with_parameters(model, {"transition": probs}, model.emission))
+
+    probs = chain_parameters(model)["transition"]
+    movable = rules.patterns["transition"].movable(probs)
+    return counts._replace(transition=pulled_by_start(counts, probs, movable, start_of))
+
+
+def pulled_by_start(counts: Counts, probs: Array, movable: Array, start_of: Callable[[Array], Array]) -> Array:
     """The counts plus the pull of the first states on the transition, so that EM stops at zero gradient.
 
     Adding a multiple of a row to its counts moves no fixed point. This adds enough to keep them positive.
     """
-    probs = chain_parameters(model)["transition"]
-    movable = rules.patterns["transition"].movable(probs)
-    initial, pull = jax.vjp(
-        lambda probs: initial_of(with_parameters(model, {"transition": probs}, model.emission)), probs
-    )
+    initial, pull = jax.vjp(start_of, probs)
     (slopes,) = pull(divide_or_zero(counts.initial, initial))
     shares = jnp.where(movable, probs, 0)
-    slopes -= divide_or_zero((shares * slopes).sum(1, keepdims=True), shares.sum(1, keepdims=True))
+    slopes -= divide_or_zero((shares * slopes).sum(-1, keepdims=True), shares.sum(-1, keepdims=True))
     lacking = jnp.where(movable, -2 * slopes - divide_or_zero(counts.transition, shares), 0)
-    damping = jnp.maximum(lacking.max(1, keepdims=True), 0)
-    return counts._replace(transition=counts.transition + shares * (slopes + damping))
+    damping = jnp.maximum(lacking.max(-1, keepdims=True), 0)
+    return counts.transition + shares * (slopes + damping)  # type: ignore[no-any-return]
