@@ -10,6 +10,7 @@ from jaxinf.families.autoregressive import AutoregressiveHMM
 from jaxinf.families.classifier import Classified, Discriminative, HMMClassifier, classify
 from jaxinf.families.driven import CustomTransition, LogisticTransition
 from jaxinf.families.factorial import AdditiveNormal, FactorialHMM, MeanField
+from jaxinf.families.histories import HigherOrderHMM, SwitchingMeanHMM
 from jaxinf.families.input_output import InputOutputHMM
 from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
 from jaxinf.families.switching import Switched, SwitchingHMM
@@ -126,6 +127,7 @@ __all__ = [
     "HMMFiltered",
     "HMMPath",
     "HMMSmoothed",
+    "HigherOrderHMM",
     "History",
     "Huber",
     "InferenceError",
@@ -163,6 +165,7 @@ __all__ = [
     "SteepestDescent",
     "Switched",
     "SwitchingHMM",
+    "SwitchingMeanHMM",
     "TimeVarying",
     "Tukey",
     "Uncertainty",

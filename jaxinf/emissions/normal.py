@@ -55,7 +55,7 @@ class Normal(Gaussians):
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
         return over_coordinates(
-            lambda *args: Evidence(_log_density(*args)), observations, self.means, self.variances
+            lambda *args: Evidence(log_density(*args)), observations, self.means, self.variances
         )
 
     def sample(self, key: Array, states: Array) -> Array:
@@ -88,12 +88,12 @@ def _standardized(values: Array, means: Array, variances: Array) -> Array:
 
 
 @jax.custom_jvp
-def _log_density(values: Array, missing: Array, means: Array, variances: Array) -> Array:
+def log_density(values: Array, missing: Array, means: Array, variances: Array) -> Array:
     z = _standardized(values, means, variances)
     return jnp.where(missing, 0, -0.5 * z * z - 0.5 * (jnp.log(variances) + math.log(2 * math.pi)))
 
 
-@_log_density.defjvp
+@log_density.defjvp
 def _log_density_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # Written out, the gradient is two sums over time. Autodiff makes twice as many passes over the table.
     (values, missing, means, variances), (d_values, _, d_means, d_variances) = primals, tangents
@@ -106,4 +106,4 @@ def _log_density_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -
         - z * (d_values / deviations)
         + (0.5 * z * z - 0.5) * (d_variances / variances)
     )
-    return _log_density(*primals), jnp.where(is_constant, 0, change)
+    return log_density(*primals), jnp.where(is_constant, 0, change)

@@ -151,7 +151,9 @@ def with_stationary_start(counts: Counts, model: HMM, rules: Rules) -> Counts:
     return counts._replace(transition=pulled_by_start(counts, probs, movable, start_of))
 
 
-def pulled_by_start(counts: Counts, probs: Array, movable: Array, start_of: Callable[[Array], Array]) -> Array:
+def pulled_by_start(
+    counts: Counts, probs: Array, movable: Array, start_of: Callable[[Array], Array]
+) -> Array:
     """The counts plus the pull of the first states on the transition, so that EM stops at zero gradient.
 
     Adding a multiple of a row to its counts moves no fixed point. This adds enough to keep them positive.
