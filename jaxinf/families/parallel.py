@@ -26,6 +26,8 @@ from jaxinf.hmm.transitions import Matrix, Product, Transition
 
 # In plain floats, neighbouring chains are merged up to this many states, which fills a CPU's vectors.
 _MERGED_STATES = 16
+# A loop on up to this many states may be one kernel. Its products are sums, and are fastest in small factors.
+_KERNEL_STATES, _KERNEL_TERMS, _MERGED_IN_KERNEL = 512, 4096, 4
 
 
 def joint_initial(initials: Sequence[Array]) -> Float[Array, " joint"]:
@@ -102,7 +104,9 @@ class Parallel(Transition):
 
     def flows(self, leaving: Any, arriving: Any) -> "Parallel":
         if isinstance(leaving, Scaled):
-            return Parallel(tuple(map(Scaled, jax.grad(_overlap)(self.matrices, leaving, arriving))))
+            blocks = in_blocks((leaving, arriving), entries_per_step=self.states, fill=0)
+            parts = lax.map(lambda block: jax.grad(_overlap)(self.matrices, *block), blocks)
+            return Parallel(tuple(Scaled(part.sum(0)) for part in parts))
 
         def total(pairs: Wide) -> Wide:
             return sum_over_time(lambda own, _: own.tidied(), pairs, pairs, pairs.mantissa.shape[1:])
@@ -139,7 +143,8 @@ class _Factors(Product):
     def map(self, function: Callable[..., Any], *others: Any) -> "_Factors":
         factors = jax.tree.map(function, self, *others).factors
         if isinstance(factors[0], Scaled):
-            factors = tuple(map(Scaled, _merged([factor.value for factor in factors])))
+            most = _MERGED_STATES if math.prod(map(_size, factors)) > _KERNEL_STATES else _MERGED_IN_KERNEL
+            factors = tuple(map(Scaled, _merged([factor.value for factor in factors], most)))
         return _Factors(factors)
 
     def push(self, vector: Any) -> Any:
@@ -165,7 +170,15 @@ def _flat(table: Any) -> Any:
 
 def _turned(vector: Any, factor: Any) -> Any:
     """The vector after a move of its first digit, which becomes its last."""
-    return _flat((_split(vector, _size(factor), -1)[:, :, None] * factor[:, None]).sum(0)[0])
+    size, states = _size(factor), _size(vector)
+    table = _split(vector, size, -1)
+    if states > _KERNEL_STATES and isinstance(vector, Scaled):
+        return _flat(Scaled(einsum("ir,ij->rj", table.value, factor.value)))
+    # JAX 0.10 fails to compile a longer sum within a kernel.
+    width = size if states > _KERNEL_STATES else (_KERNEL_TERMS - 1) // states
+    pieces = [slice(start, start + width) for start in range(0, size, width)]
+    sums = [_flat((table[piece, :, None] * factor[piece, None]).sum(0)[0]) for piece in pieces]
+    return sums[0] if len(sums) == 1 else vector.total(sums)
 
 
 def _pairs(matrices: tuple[Array, ...], leaving: Any, arriving: Any) -> tuple[Any, ...]:
@@ -183,7 +196,7 @@ def _pairs(matrices: tuple[Array, ...], leaving: Any, arriving: Any) -> tuple[An
 def _overlap(matrices: tuple[Array, ...], leaving: Scaled, arriving: Scaled) -> Array:
     """The sum over t of `leaving[t] A arriving[t]`. Time starts as the last digit and ends as the first."""
     table = leaving.value.T
-    for matrix in _merged(matrices):
+    for matrix in _merged(matrices, _MERGED_STATES):
         table = einsum("ir,ij->rj", table.reshape(len(matrix), table.size // len(matrix)), matrix)
     return (table.reshape(arriving.value.shape) * arriving.value).sum()
 
@@ -193,11 +206,11 @@ def _kronecker(left: Array, right: Array) -> Array:
     return (left[..., :, None, :, None] * right[..., None, :, None, :]).reshape(*left.shape[:-2], size, size)
 
 
-def _merged(matrices: Sequence[Array]) -> list[Array]:
+def _merged(matrices: Sequence[Array], most: int) -> list[Array]:
     """Fewer and larger factors of the same product."""
     merged = [matrices[0]]
     for matrix in matrices[1:]:
-        if merged[-1].shape[-1] * matrix.shape[-1] <= _MERGED_STATES:
+        if merged[-1].shape[-1] * matrix.shape[-1] <= most:
             matrix = _kronecker(merged.pop(), matrix)
         merged.append(matrix)
     return merged

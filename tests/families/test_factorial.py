@@ -11,6 +11,10 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import jaxinf as ji
+from jaxinf.emissions import Evidence
+from jaxinf.families.parallel import Parallel
+from jaxinf.hmm.chain import Chain
+from jaxinf.hmm.forward_backward import filtered
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -120,6 +124,14 @@ def test_mean_field_reports_bad_values():
     assert found.status == ji.Status.INVALID_OPTION and np.isnan(found.lower_bound)
     found = approximate(moved(model, model, 1.0), 0.0)[0]
     assert found.status == ji.Status.INVALID_INITIAL and np.isnan(found.probs).all()
+
+
+def test_a_long_sum_compiles_within_a_kernel():
+    rng = np.random.default_rng(0)
+    matrices, log = [rng.dirichlet([1] * size, size) for size in (16, 20)], rng.normal(size=(2, 320))
+    chain = Chain(np.full(320, 1 / 320), Parallel(tuple(matrices)), Evidence(log), np.int32(2), np.True_)
+    expected = np.log(np.exp(log[0]) @ np.kron(*matrices) @ np.exp(log[1]) / 320)
+    assert_allclose(jax.jit(filtered)(chain)[0], expected, rtol=1e-12)
 
 
 def test_what_cannot_be_done_is_refused():
