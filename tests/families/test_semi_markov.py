@@ -189,6 +189,16 @@ def test_em_recovers_the_durations_of_short_sequences(truth, start, tolerance):
     assert_allclose(jax.tree.leaves(fit.model.durations), jax.tree.leaves(truth), **tolerance)
 
 
+def test_em_finds_the_censored_estimate_from_ragged_sequences():
+    means, runs = np.float32([0, 40]), [[7, 2, 9, 4, 8], [3]]
+    ys = [means[np.repeat(np.arange(len(own)) % 2, own)] for own in runs]
+    start = model_of(ji.durations.Poisson([1.0, 9.0]), np.float32(ALTERNATING), means, np.float32(INITIAL))
+    fit = ji.fit(start, ji.Sequences(ys), free="durations", method=ji.EM(4, 0, False))
+    rates = np.linspace(5, 10, 5001)[:, None]
+    log = stats.poisson.logpmf([6, 8], rates).sum(1) + stats.poisson.logsf([6, 1], rates).sum(1)
+    assert_allclose(fit.model.durations.rates, [rates[log.argmax(), 0], 2], rtol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("model", "steps", "message"),
     [

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.loop import at
+from jaxinf._core.maths import select
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check
 from jaxinf.emissions.probabilities import log_of
@@ -120,6 +122,13 @@ class _CountDown(_ClockProduct):
         table = _by_state(vector, self.width)
         begun = table[:, 0].push(self.moves)[:, None] * self.durations
         return vector.total([_flat(table.rearranged(_earlier)), _flat(begun)])
+
+    def row(self, state: Array, like: Any) -> Any:
+        leaf = jax.tree.leaves(like)[0]
+        clock, places = lax.rem(state, jnp.int32(self.width)), jnp.arange(len(leaf), dtype=state.dtype)
+        ticked = select(places == state - 1, type(like).of(jnp.ones(1, leaf.dtype)), like.zero())
+        begun = at(self.moves, lax.div(state, jnp.int32(self.width)))[:, None] * self.durations
+        return select(clock == 0, _flat(begun), ticked)
 
 
 @record

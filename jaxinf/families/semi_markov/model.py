@@ -141,9 +141,9 @@ class SemiMarkovHMM(Expandable):
         return [*self._family.checks(), *checks(self._segments, observations)]
 
     def chain(self, series: Series) -> Chain:
-        """The clock shows the steps that are left. Every step is then a true distribution, linear in each."""
+        """The clock shows the steps that are left. Filtering and derivatives at zeros need nothing more."""
         moves, evidence, length = self._clocked(series, by_age=False)
-        if moves.log_scale is not None:
+        if moves.log_scale is not None:  # `initial` is a plain float, so the evidence takes the scale
             evidence = _weighted(evidence, 0, moves.log_scale)
         initial = (self.initial[:, None] * moves.durations).ravel()
         return Chain(initial, moves, evidence, length, jnp.bool(True))
@@ -218,11 +218,15 @@ class SemiMarkovHMM(Expandable):
         return {**FAMILY.prior_kinds(self._segments), **self._family.prior_kinds()}
 
     def expected(self, series: Series) -> tuple[Array, Expectations]:
+        # Within the groups, a batch never holds the tables of all its sequences at once.
+        steps = len(series.observations)
+        entries = steps * len(self.initial) * self._family.width(steps)
+        return in_groups(SemiMarkovHMM._expected, entries)(self, series)  # type: ignore[no-any-return]
+
+    def _expected(self, series: Series) -> tuple[Array, Expectations]:
         """By age, which tells the segments that ended from the one that was cut off."""
         chain = self._chain_by_age(series)
-        value, (probs, (segments, ended), _) = in_groups(
-            lambda own: smoothed(own, False), chain.evidence.log.size
-        )(chain)
+        value, (probs, (segments, ended), _) = smoothed(chain, pairwise=False)
         is_real = (chain.times < chain.length)[:, None]
         weights = jnp.where(is_real, self.own_probs(probs), 0)
         cut_off = jnp.where(is_real[0, 0], at(self._by_state(probs), jnp.maximum(chain.length - 1, 0)), 0)
