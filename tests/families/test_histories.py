@@ -86,7 +86,9 @@ def check_against_every_path(terms, model, ys, order, tolerance=1e-10, dtype=np.
     assert_array_equal(best.states[:length], np.unravel_index(observed.argmax(), observed.shape))
     assert_allclose(best.log_probability, value + np.log(observed.max()), rtol=tolerance)
     assert_allclose(
-        joint(np.vstack([drawn, paths]), np.r_[np.ones(DRAWS) / DRAWS, -weights], 0, len(ys)), 0, atol=0.03
+        joint(np.vstack([drawn, paths[:, : len(ys)]]), np.r_[np.ones(DRAWS) / DRAWS, -weights], 0, len(ys)),
+        0,
+        atol=0.03,
     )
 
     if dtype == np.float64 and value > -50:
@@ -97,7 +99,8 @@ def check_against_every_path(terms, model, ys, order, tolerance=1e-10, dtype=np.
             for h in (1e-7, -1e-7)
         )
         slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, slopes, way)))
-        assert_allclose(slope, (up - down) / 2e-7, rtol=1e-5)
+        # At a zero the likelihood is nearly linear, where its logarithm is not.
+        assert_allclose(slope, (np.exp(up - value) - np.exp(down - value)) / 2e-7, rtol=1e-5)
 
 
 def distributions(rng, shape, zeros):
@@ -126,6 +129,7 @@ SERIES = np.array(
         [0.3, -1.2, 0.8, 2.0, 1.1, -0.4],
         [0.3, NAN, 0.8, 2.0, 1.1, NAN],
         [NAN, 1.0, 0.5, -2.0, NAN, NAN],
+        [9.0, -7.0, 0.8, 11.0, -0.3, -8.0],
         [60.0, -45.0, 0.8, 70.0, -0.3, -50.0],
     ]
 )
@@ -144,6 +148,23 @@ def test_a_switching_mean_agrees_with_every_path(zeros):
         check_against_every_path(switching_mean_terms, switching_mean(seed, zeros), ys, 1)
 
 
+def test_float32_keeps_histories_that_fall_far_behind():
+    with jax.enable_x64(False):
+        for seed, ys in enumerate(SERIES):
+            check_against_every_path(switching_mean_terms, switching_mean(seed), ys, 1, 3e-4, np.float32)
+
+
+def test_em_recovers_coefficients_and_variances_that_switch():
+    truth = ji.SwitchingMeanHMM([0.5, 0.5], EVEN, [0.0, 3.0], [[0.5, 0.1], [-0.3, 0.2]], [1.0, 0.4])
+    ys = np.array(ji.sample(KEY, truth, 5000).observations)
+    ys[::50] = NAN
+    start = ji.SwitchingMeanHMM([0.5, 0.5], EVEN, [1.0, 2.0], np.zeros((2, 2)), [1.0, 1.0])
+    fit = ji.fit(start, ys, method=ji.EM(60, 0, False))
+    assert np.diff(fit.history).min() > -1e-9
+    for name in "transition", "means", "coefficients", "variances":
+        assert_allclose(getattr(fit.model, name), getattr(truth, name), atol=0.08)
+
+
 def test_forecasts_of_a_switching_mean_mix_those_of_every_path():
     model, ys = switching_mean(0), np.array([0.3, -1.2, 0.8, 2.0, NAN, NAN, NAN])
     paths, prior, log = switching_mean_terms(model, ys)
@@ -160,6 +181,8 @@ def test_forecasts_of_a_switching_mean_mix_those_of_every_path():
     found = ji.forecast(model, ys[:5], 2)
     assert_allclose(found.observation_mean[:, 0], means @ weights, rtol=1e-10)
     assert_allclose(found.observation_cov[:, 0, 0], variances, rtol=1e-10)
+    with pytest.raises(ValueError, match="without a gap"):
+        ji.forecast(model, np.array([0.3, -1.2, 0.8, NAN, 2.0]), 2)
 
 
 def test_em_recovers_a_second_order_chain_from_ragged_sequences():

@@ -21,7 +21,7 @@ from jaxinf._core.status import Check
 from jaxinf.emissions import Emission, Evidence
 from jaxinf.emissions.rules import Rules, fitted_distributions, prefixed
 from jaxinf.families.expandable import Expandable, Expectations, Series
-from jaxinf.families.histories.shift import MOST_HISTORIES, Shift, digits, expect_few, newest_probs
+from jaxinf.families.histories.shift import MOST_HISTORIES, Range, Shift, digits, expect_few, newest_probs
 from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm import HMM, derivatives, learning_start
 from jaxinf.hmm.chain import Chain, length_of
@@ -124,15 +124,15 @@ class HigherOrderHMM(Expandable):
         of_data = [] if observations is None else self.emission.observation_checks(observations)
         return [*markov.checks(self._hidden), *self.emission.parameter_checks(), *of_data]
 
-    def _operator(self, moves: int, forgets: bool) -> Transition:
+    def _operator(self, moves: int, evidence: Range) -> Transition:
         probs = self._probs.reshape(
             *self._probs.shape[: self._varies], self._states**self._order, self._states
         )
         if not self._varies:
-            return Shift(probs, self._order, forgets)
+            return Shift(probs, self._order, evidence)
         # Any move will do into a state that lies beyond the series.
         beyond = jnp.full((max(moves - len(probs), 0), *probs.shape[1:]), 1 / self._states, probs.dtype)
-        return Varying(Shift(jnp.concatenate([probs[:moves], beyond]), self._order, forgets))
+        return Varying(Shift(jnp.concatenate([probs[:moves], beyond]), self._order, evidence))
 
     def chain(self, series: Series) -> Chain:
         order, length = self._order, length_of(series.observations)
@@ -149,7 +149,7 @@ class HigherOrderHMM(Expandable):
         evidence = Evidence(by_history(log, jnp.add), factor)
         return Chain(
             markov.first_contexts(self._hidden),
-            self._operator(len(evidence.log) - 1, forgets=True),
+            self._operator(len(evidence.log) - 1, Range.NEWEST),
             evidence,
             jnp.maximum(length - order + 1, jnp.minimum(length, 1)),
             jnp.bool(True),
@@ -160,7 +160,7 @@ class HigherOrderHMM(Expandable):
         repeats, observations = self._states ** (self._order - 1), series.observations
         return Chain(
             markov.first_contexts(self._hidden),
-            self._operator(len(observations) - 1, forgets=False),
+            self._operator(len(observations) - 1, Range.ANY),
             jax.tree.map(lambda table: jnp.repeat(table, repeats, 1), self.emission.evidence(observations)),
             length_of(observations),
             jnp.bool(True),
@@ -216,7 +216,9 @@ class HigherOrderHMM(Expandable):
 
     def simulate(self, key: Array, steps: int, inputs: Array | None) -> tuple[Array, Array]:
         (chain_key, emission_key), moves = jax.random.split(key), max(steps - self._order, 0)
-        path = walk(chain_key, markov.first_contexts(self._hidden), self._operator(moves, True), moves + 1)
+        path = walk(
+            chain_key, markov.first_contexts(self._hidden), self._operator(moves, Range.ANY), moves + 1
+        )
         states = self.own_states(path)[:steps]
         return states, self.emission.sample(emission_key, states)
 

@@ -1,5 +1,7 @@
 """The chain of the last few states. A history is numbered by its states as digits, oldest first."""
 
+import enum
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,12 +17,22 @@ from jaxinf._core.members import in_any_member
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.probabilities import distribution_checks, log_of
-from jaxinf.hmm.numbers import Scaled, sum_over_time
-from jaxinf.hmm.transitions import Product, Transition
+from jaxinf.hmm.chain import Chain
+from jaxinf.hmm.numbers import Scaled, Wide, sum_over_time
+from jaxinf.hmm.schedule import largest
+from jaxinf.hmm.transitions import Product, Transition, Varying
 
 MOST_HISTORIES = 2**16
-# Up to here, adding the terms of a product one by one is faster than a reduction.
+# Up to here, adding the terms of a product one by one is faster than a reduction, unless they are wide.
 _MOST_TERMS = 16
+
+
+class Range(enum.Enum):
+    """What is known of a chain's evidence, which decides whether scaled floats are exact."""
+
+    ANY = enum.auto()
+    NEWEST = enum.auto()  # after the first step, it depends on the newest state alone
+    NARROW = enum.auto()  # see `by_evidence`
 
 
 @record
@@ -28,12 +40,11 @@ class Shift(Transition):
     """A move drops the oldest of `span` states and appends a new one, in time for states ** (span + 1).
 
     `probs` has shape (context, state), where a context is the whole history or only its newest states.
-    `forgets` promises that evidence after the first step depends on the newest state alone.
     """
 
     probs: Any
     span: int = static()
-    forgets: bool = static(default=False)
+    evidence: Range = static(default=Range.ANY)
 
     @property
     def _base(self) -> int:
@@ -48,7 +59,7 @@ class Shift(Transition):
         return self._base**self.span  # type: ignore[no-any-return]
 
     def _with(self, probs: Any) -> Self:
-        return type(self)(probs, self.span, self.forgets)
+        return type(self)(probs, self.span, self.evidence)
 
     def as_arrays(self, dtype: np.dtype, states: int | None = None, stacked: bool = False) -> Self:
         return self._with(jnp.asarray(self.probs, dtype))
@@ -100,12 +111,33 @@ class Shift(Transition):
         return state * self._base % self.states + newest
 
     def by_range(self, wide: Callable[..., Any], scaled: Callable[..., Any], *args: Any) -> Any:
-        if not self.forgets:
-            return wide(*args)
+        if self.evidence is not Range.NEWEST:
+            return wide(*args) if self.evidence is Range.ANY else scaled(*args)
         # As for a matrix, except that what underflows in a step takes `span` further moves to be forgotten.
         limits = jnp.finfo(self.probs.dtype)
         is_rare = self.probs < (float(limits.tiny) / float(limits.eps) ** 2) ** (1 / (self.span + 1))
         return lax.cond(in_any_member(is_rare.any()), wide, scaled, *args)
+
+
+def by_evidence(routine: Callable[[Chain], Any]) -> Callable[[Chain], Any]:
+    """A routine for a chain of histories with any evidence, which uses scaled floats when they are exact.
+
+    Each history can be reached from any other in `span` moves. So it lies behind the best by no more than
+    those moves cost, and the spread of the evidence on the way.
+    """
+
+    def run(chain: Chain) -> Any:
+        varies, log = isinstance(chain.transition, Varying), chain.evidence.merged()
+        shift, limits = chain.transition.stack if varies else chain.transition, jnp.finfo(log.dtype)
+        costs = (largest(log, 1) + largest(-log, 1))[:, 0] - jnp.log(shift.probs.min(initial=1))
+        padded = jnp.pad(costs, (0, shift.span))
+        behind = sum(padded[later : later + len(costs)] for later in range(shift.span + 1))
+        is_narrow = jnp.all(behind < math.log(float(limits.eps) ** 2 / float(limits.tiny) / shift.states))
+        narrow = Shift(shift.probs, shift.span, Range.NARROW)
+        scaled = chain._replace(transition=Varying(narrow) if varies else narrow)
+        return lax.cond(in_any_member(~is_narrow), lambda: routine(chain), lambda: routine(scaled))
+
+    return run
 
 
 @record
@@ -150,7 +182,7 @@ def _shaped(numbers: Any, axes: int, *shape: int) -> Any:
 def _added(numbers: Any, axis: int, count: int) -> Any:
     """The sum along the axis before the last, whose place and length are given."""
     before = (slice(None),) * axis
-    if count > _MOST_TERMS:
+    if count > _MOST_TERMS or (isinstance(numbers, Wide) and not axis):
         return numbers.sum(axis)[*before, 0]
     terms = [numbers[*before, term] for term in range(count)]
     return sum(terms[1:], terms[0]) if isinstance(numbers, Scaled) else numbers.total(terms)

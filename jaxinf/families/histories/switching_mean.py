@@ -5,6 +5,7 @@ step do not exist, and are held at zero.
 """
 
 import dataclasses
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -23,13 +24,11 @@ from jaxinf.emissions.rules import Rules, fitted_distributions
 from jaxinf.families.driven import Driven, driven
 from jaxinf.families.expandable import Expandable, Expectations, Series
 from jaxinf.families.histories.deviations import Autoregression, windows_of
-from jaxinf.families.histories.shift import MOST_HISTORIES, Shift, expect_few, newest_probs
-from jaxinf.hmm import HMM, derivatives, learning_start
+from jaxinf.families.histories.shift import MOST_HISTORIES, Shift, by_evidence, expect_few, newest_probs
+from jaxinf.hmm import HMM, derivatives, forward_backward, learning_start, multilinear
 from jaxinf.hmm.chain import Chain, length_of
 from jaxinf.hmm.equilibrium import equilibrium, uniqueness_check
-from jaxinf.hmm.forward_backward import smoothed
 from jaxinf.hmm.learning_step import Counts, pulled_by_start
-from jaxinf.hmm.schedule import in_groups
 from jaxinf.hmm.simulate import walk
 from jaxinf.hmm.transitions import Matrix, Varying
 from jaxinf.learning.counts import fitted_probabilities
@@ -165,6 +164,14 @@ class SwitchingMeanHMM(Expandable):
     def own_states(self, path: Array) -> Array:
         return path % len(self.means)
 
+    def filtered(self, series: Series) -> tuple[Array, Array]:
+        value, probs = _filtered(self.chain(series))
+        return value, self.own_probs(probs)
+
+    def smoothed(self, series: Series, pairwise: bool) -> tuple[Array, tuple[Any, ...]]:
+        value, (probs, *moves) = _smoothed(self.chain(series), pairwise)
+        return value, (self.own_probs(probs), *moves)
+
     def simulate(self, key: Array, steps: int, inputs: Array | None) -> tuple[Array, Array]:
         chain_key, noise_key = jax.random.split(key)
         regimes = walk(chain_key, self._first_probs(inputs), self._moves.operator(inputs), steps)
@@ -172,7 +179,7 @@ class SwitchingMeanHMM(Expandable):
 
     def forecast(self, series: Series, steps: int) -> tuple[Array, tuple[Any, Any, Any]]:
         chain = self.chain(series)
-        value, probs = derivatives.filtered(chain)
+        value, probs = _filtered(chain)
         origin, known = jnp.maximum(chain.length - 1, 0), jnp.where(jnp.isfinite(value), probs, 0)
         matrices = self._moves.at(series.inputs if self._moves.varies else series.observations)  # type: ignore[arg-type]
         mean, variance = self._regression.forecast(series.observations, origin, at(known, origin), matrices)
@@ -199,9 +206,7 @@ class SwitchingMeanHMM(Expandable):
 
     def expected(self, series: Series) -> tuple[Array, Expectations]:
         chain, varies = self.chain(series), self._moves.varies
-        value, (probs, counts, pairs) = in_groups(lambda own: smoothed(own, varies), chain.evidence.log.size)(
-            chain
-        )
+        value, (probs, counts, pairs) = _smoothed(chain, varies)
         first = jnp.where(chain.length > 0, probs[0, : len(self.means)], 0)
         if varies:
             # The first input drives no move, but it does decide a stationary start.
@@ -263,3 +268,11 @@ class SwitchingMeanHMM(Expandable):
         ordinary, its_rules = self._ordinary(rules)
         ordinary, is_alike = learning_start.stirred(ordinary, data, its_rules)
         return self._like(ordinary, rules), is_alike & (not self._moves.varies)
+
+
+_filtered = derivatives.differentiable(by_evidence(forward_backward.filtered), multilinear.filtered)
+
+
+def _smoothed(chain: Chain, pairwise: bool) -> tuple[Array, Any]:
+    values = by_evidence(partial(forward_backward.smoothed, pairwise=pairwise))
+    return derivatives.differentiable(values, partial(multilinear.smoothed, pairwise=pairwise))(chain)
