@@ -16,6 +16,8 @@ from jax import Array, lax
 from jaxinf._core.records import record
 from jaxinf._core.status import Check
 from jaxinf.emissions.probabilities import log_of
+from jaxinf.hmm.numbers import Scaled
+from jaxinf.hmm.schedule import in_blocks
 from jaxinf.hmm.transitions import Matrix, Product, Transition
 
 
@@ -69,7 +71,12 @@ class Blocks(Transition):
         return jax.vmap(of_move, (0 if self.between.ndim == 3 else None, 0, 0))(self, leaving, arriving)
 
     def flows(self, leaving: Any, arriving: Any) -> "Blocks":
-        return self._gradient(type(leaving).outer_sum, leaving, arriving)
+        if not isinstance(leaving, Scaled):
+            return self._gradient(type(leaving).outer_sum, leaving, arriving)
+        # The blocks' products transpose their tables, which is cheap only within the cache.
+        blocks = in_blocks((leaving, arriving), entries_per_step=self.states, fill=0)
+        parts = lax.map(lambda block: self._gradient(Scaled.outer_sum, *block), blocks)
+        return jax.tree.map(lambda part: part.sum(0), parts)  # type: ignore[no-any-return]
 
     def _gradient(self, outer: Callable[[Any, Any], Any], leaving: Any, arriving: Any) -> "Blocks":
         """`outer` multiplies two vectors, or sums such products over a first axis of time."""
@@ -134,7 +141,10 @@ class _Relay(Product):
             inflow.rearranged(lambda part, _, size=size: jnp.repeat(part, size, -1))
             for inflow, (_, size) in zip(inflows, shapes, strict=True)
         ]
-        return type(vector).total([_flat(staying), _flat(_weighted(spread, self.spreading))])
+        entering = _weighted(spread, self.spreading)
+        if isinstance(vector, Scaled):
+            return _flat([a + b for a, b in zip(staying, entering, strict=True)])
+        return type(vector).total([_flat(staying), _flat(entering)])
 
 
 def owners_and_places(sizes: Any) -> tuple[np.ndarray, np.ndarray]:

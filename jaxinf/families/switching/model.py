@@ -19,8 +19,8 @@ from jaxinf.families.members import as_members, named, naming
 from jaxinf.families.switching import learning
 from jaxinf.families.switching.layouts import Concurrent, Layout, Restarting, Switched
 from jaxinf.gaussian import TimeVarying
-from jaxinf.hmm import HMM, Banded
-from jaxinf.hmm.chain import Chain, length_of
+from jaxinf.hmm import HMM, Banded, derivatives
+from jaxinf.hmm.chain import Chain, as_chain
 from jaxinf.hmm.forward_backward import smoothed
 from jaxinf.hmm.inference import mixed_moments
 from jaxinf.hmm.model import as_model, checks, initial_of, states_of
@@ -79,8 +79,10 @@ class SwitchingHMM(Expandable):
     def _of_each(self, function: Callable[[HMM], Any]) -> Switched:
         return Switched(function(self._chains.switch), list(map(function, self.models)))
 
-    def _expanded(self) -> tuple[Array, Any]:
-        return self._layout.expanded(self._of_each(initial_of), self._of_each(_dense))
+    def _joint(self) -> HMM:
+        """The ordinary model on the joint states. Of its emission the recursions ask only `evidence`."""
+        initial, transition = self._layout.expanded(self._of_each(initial_of), self._of_each(_dense))
+        return HMM(initial, transition, self)  # type: ignore[arg-type]
 
     def as_arrays(self, dtype: np.dtype) -> "SwitchingHMM":
         models = as_members(self.models, (HMM,), "an HMM")
@@ -112,19 +114,26 @@ class SwitchingHMM(Expandable):
         own = (named(index, checks(model, observations)) for index, model in enumerate(self.models))
         return [*checks(self._chains.switch), *(check for found in own for check in found)]
 
-    def chain(self, series: Series) -> Chain:
-        parts = [model.emission.evidence(series.observations) for model in self.models]
+    def evidence(self, observations: Array) -> Evidence:
+        """The likelihood of each joint state, as an emission would give it."""
+        parts = [model.emission.evidence(observations) for model in self.models]
         factor = None
         if any(part.factor is not None for part in parts):
             factor = self._layout.spread([jnp.ones_like(log) if own is None else own for log, own in parts])
-        evidence = Evidence(self._layout.spread([part.log for part in parts]), factor)
-        return Chain(*self._expanded(), evidence, length_of(series.observations), jnp.bool(True))
+        return Evidence(self._layout.spread([part.log for part in parts]), factor)
+
+    def chain(self, series: Series) -> Chain:
+        return as_chain(self._joint(), series.observations, jnp.bool(True))
+
+    def log_likelihood(self, series: Series) -> Array:
+        # This holds no table of joint states, whose memory traffic would cost more than the recursion.
+        return derivatives.log_likelihood(self._joint(), series.observations, jnp.bool(True))
 
     def simulate(self, key: Array, steps: int, inputs: Array | None) -> tuple[Switched, Array]:
         walking, emitting = jax.random.split(key, (2, len(self.models) + 1))
         if self.restart:
-            initial, moves = self._expanded()
-            states = self.own_states(walk(walking[0], initial, Matrix(moves.dense()), steps))
+            joint = self._joint()
+            states = self.own_states(walk(walking[0], joint.initial, Matrix(joint.transition.dense()), steps))
         else:
             switch, *models = (
                 walk(own, initial_of(chain), as_operator(chain.transition), steps)
