@@ -17,7 +17,6 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.numbers import Scaled
-from jaxinf.hmm.schedule import in_blocks
 from jaxinf.hmm.transitions import Matrix, Product, Transition
 
 
@@ -71,12 +70,7 @@ class Blocks(Transition):
         return jax.vmap(of_move, (0 if self.between.ndim == 3 else None, 0, 0))(self, leaving, arriving)
 
     def flows(self, leaving: Any, arriving: Any) -> "Blocks":
-        if not isinstance(leaving, Scaled):
-            return self._gradient(type(leaving).outer_sum, leaving, arriving)
-        # The blocks' products transpose their tables, which is cheap only within the cache.
-        blocks = in_blocks((leaving, arriving), entries_per_step=self.states, fill=0)
-        parts = lax.map(lambda block: self._gradient(Scaled.outer_sum, *block), blocks)
-        return jax.tree.map(lambda part: part.sum(0), parts)  # type: ignore[no-any-return]
+        return self._gradient(type(leaving).outer_sum, leaving, arriving)
 
     def _gradient(self, outer: Callable[[Any, Any], Any], leaving: Any, arriving: Any) -> "Blocks":
         """`outer` multiplies two vectors, or sums such products over a first axis of time."""
