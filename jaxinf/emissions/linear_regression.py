@@ -1,6 +1,7 @@
 """Normal observations whose mean is linear in the inputs."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import jax
@@ -11,14 +12,15 @@ from jaxtyping import Float
 
 from jaxinf._core.arguments import as_float, expect_shape, reshaped
 from jaxinf._core.maths import divide_or_zero, einsum
-from jaxinf._core.members import in_any_member
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
 from jaxinf.emissions.base import Evidence
 from jaxinf.emissions.gaussians import held_back
-from jaxinf.emissions.multivariate_normal import MultivariateNormal, conditioned, is_partial
+from jaxinf.emissions.multivariate_normal import MultivariateNormal, conditioned, is_partial, whitening
 from jaxinf.emissions.regression import Regression
 from jaxinf.emissions.rules import Fitted, Rules
+from jaxinf.emissions.weighted_moments import quick_moments, some_rows
 from jaxinf.learning.gaussian_step import fitted_gaussian
 from jaxinf.learning.moments import Moments, moments_of
 from jaxinf.learning.names import named_leaves
@@ -63,30 +65,56 @@ class LinearRegression(Regression):
     def observation_checks(self, observations: Array) -> list[Check]:
         return _noise(self.covs).observation_checks(self.parted(observations)[0])
 
-    def _matrix(self) -> Float[Array, "state size regressor"]:
+    def matrix(self) -> Float[Array, "state size regressor"]:
         """What multiplies the inputs and then, if there are biases, a one."""
         if self.biases is None:
             return self.weights
         return jnp.concatenate([self.weights, self.biases[..., None]], 2)
 
-    def _residuals(self, rows: Array) -> tuple[Float[Array, "state time size"], Array, Array]:
-        """The residuals, which are NaN in the gaps; the inputs less their origin; and each regressor's."""
-        # From the point of their range that is nearest zero, no value is larger than it was.
-        missing, held = jnp.isnan(rows), lax.stop_gradient(rows)
-        lowest, highest = jnp.where(missing, jnp.inf, held).min(0), jnp.where(missing, -jnp.inf, held).max(0)
-        origin = jnp.where(lowest <= highest, jnp.clip(0, lowest, highest), 0)
-        values, inputs = self.parted(jnp.where(missing, 0, rows - origin[None]))
-        level, origin = jnp.split(origin, [values.shape[1]])
-        origin = jnp.pad(origin, (0, int(self.biases is not None)), constant_values=1)
-        offsets = jax.vmap(excess, (0, None, None))(self._matrix(), origin, level)
-        residuals = values[None] - offsets[:, None] - einsum("tu,kdu->ktd", inputs, self.weights)
-        return jnp.where(self.parted(missing)[0][None], jnp.nan, residuals), inputs, origin
+    def offsets(self, origin: Float[Array, " column"]) -> Float[Array, "state size"]:
+        """The biases of the same regressions for rows that are measured from this one."""
+        level, inputs = jnp.split(origin, [self.covs.shape[1]])
+        return jax.vmap(excess, (0, None, None))(self.matrix(), self._with_one(inputs, 1), level)
+
+    def _with_one(self, inputs: Array, value: int) -> Array:
+        """The regressors, with this value for the one that the biases multiply."""
+        widths = [(0, 0)] * (inputs.ndim - 1) + [(0, int(self.biases is not None))]
+        return jnp.pad(inputs, widths, constant_values=value)
+
+    def _to_residuals(self) -> Float[Array, "state size column"]:
+        identity = jnp.broadcast_to(jnp.eye(self.covs.shape[1], dtype=self.covs.dtype), self.covs.shape)
+        return jnp.concatenate([identity, -self.weights], 2)
+
+    def _residuals(self, rows: Array, origin: Array) -> Float[Array, "state time size"]:
+        """They are NaN in the gaps."""
+        missing = jnp.isnan(rows)
+        residuals = einsum("tc,kdc->ktd", jnp.where(missing, 0, rows - origin[None]), self._to_residuals())
+        return jnp.where(self.parted(missing)[0][None], jnp.nan, residuals - self.offsets(origin)[:, None])
+
+    def _has_partial_gaps(self, rows: Array) -> Array:
+        return is_partial(jnp.isnan(self.parted(rows)[0])).any()
 
     def evidence(self, observations: Array) -> Evidence:
-        def of_state(cov: Array, residuals: Array) -> Array:
-            return _noise(cov[None]).evidence(residuals).log[:, 0]
+        origin, missing, size = _origin(observations), jnp.isnan(observations), self.covs.shape[1]
+        whiten, peaks = whitening(self.covs)
+        matrix = einsum("kij,kjc->cik", whiten, self._to_residuals())
+        offsets = einsum("kij,kj->ik", whiten, self.offsets(origin))
+        # One product serves all states and coordinates.
+        rows = jnp.where(missing, 0, observations - origin[None])
+        whitened = einsum("tc,cn->tn", rows, lax.collapse(matrix, 1)) - offsets.reshape(1, -1)
+        distances = reduce(jnp.add, (z * z for z in jnp.split(whitened, size, 1)))
+        log = jnp.where(missing[:, :1], 0, peaks[None] - distances / 2)
+        if size == 1:
+            return Evidence(log)
 
-        return Evidence(jax.vmap(of_state, out_axes=1)(self.covs, self._residuals(observations)[0]))
+        def of_state(cov: Array, residuals: Array) -> Array:
+            return _noise(cov[None]).with_gaps(residuals, jnp.zeros_like(residuals[:, :1]))[:, 0]
+
+        def with_gaps() -> Array:
+            own = jax.vmap(of_state, out_axes=1)(self.covs, self._residuals(observations, origin))
+            return jnp.where(is_partial(self.parted(missing)[0])[:, None], own, log)
+
+        return Evidence(rarely(self._has_partial_gaps(observations), with_gaps, log))
 
     def moments_at(self, inputs: Array) -> tuple[Array, Array]:
         means = (self.weights * inputs[None, None]).sum(2)
@@ -107,34 +135,44 @@ class LinearRegression(Regression):
         return {"": NormalInverseWishart, "covs": InverseWishart}
 
     def described(self, name: str) -> Any:
-        return self.covs if name else (self._matrix(), self.covs)
+        return self.covs if name else (self.matrix(), self.covs)
 
     def shaped_prior(self, name: str, prior: Prior, label: str) -> Prior:
-        return prior.shaped((self.covs if name else self._matrix()).shape, self.covs.dtype, label)
+        return prior.shaped((self.covs if name else self.matrix()).shape, self.covs.dtype, label)
 
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
         """The moments of the regressors and the residuals."""
-        residuals, inputs, origin = self._residuals(observations)
-        missing, count = jnp.isnan(self.parted(observations)[0]), len(origin)
-        regressors = jnp.pad(inputs, ((0, 0), (0, count - inputs.shape[1])))
-        weights = jnp.where(missing.all(1, keepdims=True), 0, weights).T
+        size, count = self.matrix().shape[1:]
+        weights = jnp.where(jnp.isnan(self.parted(observations)[0]).all(1, keepdims=True), 0, weights)
+        centre, (weight, mean, scatter), is_precise = quick_moments(observations, weights)
+        chosen = self._with_one(jnp.eye(len(centre), dtype=centre.dtype)[:, size:], 0).T
+        maps = jnp.concatenate([jnp.tile(chosen[None], (len(weight), 1, 1)), self._to_residuals()], 1)
+        shifts = jnp.tile(self._with_one(centre[None, size:], 1), (len(weight), 1))
+        mean = einsum("kic,kc->ki", maps, mean) + jnp.concatenate([shifts, -self.offsets(centre)], 1)
+        quick = Moments(weight, mean, einsum("kia,kab,kjb->kij", maps, scatter, maps))
+        has_gaps = self._has_partial_gaps(observations)
 
-        def of_state(residuals: Array, own: Array, cov: Array) -> Moments:
-            return moments_of(jnp.concatenate([regressors, residuals], 1), own)
+        def of_state(own: tuple[Array, Array, Array]) -> Moments:
+            residuals, shares, cov = own
 
-        def with_gaps(residuals: Array, own: Array, cov: Array) -> Moments:
-            given = conditioned(jnp.zeros_like(cov[:1]), cov[None], residuals.T)
-            moments, spread = of_state(given.values[0].T, own, cov), einsum("ijt,t->ij", given.covs[0], own)
+            def completed() -> tuple[Array, Array]:
+                given = conditioned(jnp.zeros_like(cov[:1]), cov[None], residuals.T)
+                return given.values[0].T, einsum("ijt,t->ij", given.covs[0], shares)
+
+            whole = residuals, jnp.zeros_like(cov)
+            residuals, spread = rarely(has_gaps, completed, whole) if size > 1 else whole
+            regressors = self._with_one(self.parted(observations)[1], 1)
+            moments = moments_of(jnp.concatenate([regressors, residuals], 1), shares)
             return moments._replace(scatter=moments.scatter + jnp.pad(spread, (count, 0)))
 
-        def by_state(function: Any) -> Any:
-            return lambda: lax.map(lambda own: function(*own), (residuals, weights, self.covs))
+        def state_by_state() -> Moments:
+            residuals = self._residuals(observations, _origin(observations))
+            return lax.map(of_state, (residuals, weights.T, self.covs))
 
-        moments = lax.cond(in_any_member(is_partial(missing).any()), by_state(with_gaps), by_state(of_state))
-        return moments._replace(mean=moments.mean + jnp.pad(origin, (0, missing.shape[1]))[None])
+        return rarely(has_gaps | ~is_precise, state_by_state, quick)
 
     def fitted(self, statistics: Moments, rules: Rules) -> Fitted:
-        (states, size, inputs), matrix, of_covs = self.weights.shape, self._matrix(), rules.patterns["covs"]
+        (states, size, inputs), matrix, of_covs = self.weights.shape, self.matrix(), rules.patterns["covs"]
         blocks = [rules.patterns[name] for name in ("weights", "biases") if name in rules.patterns]
         limits, count = jnp.finfo(matrix.dtype), matrix.shape[2]
         # What a long step leaves of the residuals is known only to the rounding error of what they were.
@@ -190,6 +228,18 @@ def regression_patterns(fields: Mapping[str, Array]) -> Patterns:
     return Patterns(
         {n: Pattern.free(Kind.COVARIANCE if n == "covs" else Kind.REAL, x.shape) for n, x in fields.items()}
     )
+
+
+def _origin(rows: Array) -> Float[Array, " column"]:
+    """The point of the rows' range that is nearest zero. From there, no value is larger than it was."""
+
+    def nearest() -> Array:
+        lowest, highest = jnp.nanmin(rows, 0), jnp.nanmax(rows, 0)
+        return jnp.where(lowest <= highest, jnp.clip(0, lowest, highest), 0)
+
+    rows = lax.stop_gradient(rows)
+    has_both_signs = (some_rows(rows) <= 0).any(0) & (some_rows(rows) >= 0).any(0)
+    return rarely(~has_both_signs.all(), nearest, jnp.zeros_like(rows[0]))
 
 
 def _noise(covs: Array) -> MultivariateNormal:

@@ -86,21 +86,21 @@ class MultivariateNormal(Gaussians):
 
     def evidence(self, observations: Float[Array, "time coordinate"]) -> Evidence:
         (means, covs), missing = self.stacked(), jnp.isnan(observations)
-        roots = jnp.linalg.cholesky(covs)
-        identity = jnp.broadcast_to(jnp.eye(means.shape[1], dtype=means.dtype), covs.shape)
-        whiten = lax.linalg.triangular_solve(roots, identity, left_side=True, lower=True)
+        whiten, peaks = whitening(covs)
         whiten = jnp.broadcast_to(whiten, (len(means), *covs.shape[1:]))
-        peaks = -(jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)) + math.log(math.tau) / 2).sum(1)
         distances = tuned(_distances, _distances_written_out) if means.shape[1] <= SMALL else _distances
         # A stand-in among the means keeps the derivatives of a missing value finite, wherever the origin is.
         values = jnp.where(missing, lax.stop_gradient(means[:1]), observations)
         log = jnp.where(missing[:, :1], 0, peaks[None] - distances(means, whiten, values) / 2)
+        has_gaps = in_any_member(is_partial(missing).any())
+        return Evidence(
+            lax.cond(has_gaps, lambda log: self.with_gaps(observations, log), lambda log: log, log)
+        )
 
-        def with_gaps(log: Array) -> Array:
-            rows, parts = self._over_gaps(observations, lambda _, given: given.log_density.T)
-            return log.at[rows.ravel()].set(lax.collapse(parts, 0, 2), mode="drop")
-
-        return Evidence(lax.cond(in_any_member(is_partial(missing).any()), with_gaps, lambda log: log, log))
+    def with_gaps(self, observations: Array, log: Float[Array, "time state"]) -> Array:
+        """The table, with the log-likelihoods of the steps that are observed in part."""
+        rows, parts = self._over_gaps(observations, lambda _, given: given.log_density.T)
+        return log.at[rows.ravel()].set(lax.collapse(parts, 0, 2), mode="drop")
 
     def sample(self, key: Array, states: Array) -> Array:
         means, covs = self.stacked()
@@ -172,6 +172,14 @@ class _Conditioned(NamedTuple):
     log_density: Float[Array, "state time"]
     values: Float[Array, "state size time"]  # the observations, with conditional means in their gaps
     covs: Float[Array, "covariance size size time"]
+
+
+def whitening(covs: Array) -> tuple[Array, Float[Array, " covariance"]]:
+    """The inverses of the Cholesky factors, and the log-densities at the means."""
+    roots = jnp.linalg.cholesky(covs)
+    identity = jnp.broadcast_to(jnp.eye(covs.shape[1], dtype=covs.dtype), covs.shape)
+    whiten = lax.linalg.triangular_solve(roots, identity, left_side=True, lower=True)
+    return whiten, -(jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)) + math.log(math.tau) / 2).sum(1)
 
 
 def is_partial(missing: Bool[Array, "time size"]) -> Bool[Array, " time"]:

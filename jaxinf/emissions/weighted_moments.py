@@ -61,12 +61,37 @@ def joint_moments(observations: Float[Array, "time size"], weights: Float[Array,
     return rarely(~is_precise, state_by_state, moments)
 
 
+def quick_moments(
+    values: Float[Array, "time size"], weights: Float[Array, "time state"]
+) -> tuple[Float[Array, " size"], Moments, Array]:
+    """A centre, each state's moments from there, and whether they are precise. Gaps must have no weight."""
+    centre, size = _centre(values), values.shape[1]
+
+    def of_block(values: Array, weights: Array) -> Array:
+        offsets = jnp.where(jnp.isnan(values.T), 0, values.T - centre[:, None])
+        table = jnp.concatenate([offsets, jnp.ones_like(offsets[:1])])
+        return einsum("kit,jt->kij", weights.T[:, None] * table[None], table)
+
+    sums = by_block(of_block, (size + 1) * weights.shape[1], values, weights).sum(0)
+    sums = (sums + sums.mT) / 2
+    return centre, *_centred(sums[:, -1, -1], sums[:, -1, :-1], sums[:, :-1, :-1], 0 * centre[None])
+
+
+def some_rows(values: Array) -> Array:
+    """A few hundred steps from all over a series."""
+    return values[:: max(1, len(values) // 257)]
+
+
+def _centre(values: Array) -> Array:
+    # Any point among the data will do.
+    return jnp.nan_to_num(jnp.nanmean(some_rows(values), 0))
+
+
 def _sums_of(
     powers: Callable[[Array, Array], list[Array]], count: int, values: Array, weights: Array
 ) -> tuple[Float[Array, " size"], Float[Array, "state power"]]:
     """A centre, and the weighted sums of the rows that `powers(offsets, seen)` makes, time last."""
-    # Any point among the data will do, and a few hundred steps find one.
-    centre = jnp.nan_to_num(jnp.nanmean(values[:: max(1, len(values) // 257)], 0))
+    centre = _centre(values)
 
     def of_block(values: Array, weights: Array) -> Array:
         seen = ~jnp.isnan(values.T)

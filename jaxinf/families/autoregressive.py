@@ -28,9 +28,8 @@ from jaxinf.hmm.inference import mixed_moments
 from jaxinf.learning.patterns import Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
 from jaxinf.learning.regression import side_by_side
-from jaxinf.linear.compensated import excess
 
-_WEIGHTS = "coefficients", "biases", "input_matrices"  # in the order of the regressors
+_SLOPES = "coefficients", "input_matrices"  # in the order of the regressors
 
 
 @record
@@ -100,7 +99,7 @@ class AutoregressiveHMM(DrivenChain):
 
     def checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
         found = self._chain_checks(inputs) + regression_checks(
-            self._fields(*_WEIGHTS, "covs", "first_values")
+            self._fields(*_SLOPES, "biases", "covs", "first_values")
         )
         if observations is None:
             return found
@@ -137,8 +136,7 @@ class AutoregressiveHMM(DrivenChain):
         return self._lags(observations)[length_of(observations)]
 
     def _regressors(self, lags: Array, inputs: Any) -> Array:
-        ones = [] if self.biases is None else [jnp.ones_like(lags[..., :1])]
-        return jnp.concatenate([lags, *ones, *([] if self.input_matrices is None else [inputs])], -1)
+        return lags if self.input_matrices is None else jnp.concatenate([lags, inputs], -1)
 
     def _rows(self, series: Series) -> Array:
         observations, inputs = series
@@ -146,30 +144,40 @@ class AutoregressiveHMM(DrivenChain):
         return joined(targets, self._regressors(self._lags(observations), inputs))
 
     def _emission(self) -> LinearRegression:
-        parts = [_by_row(name, part) for name, part in self._fields(*_WEIGHTS).items()]
-        return LinearRegression(jnp.concatenate(parts, 2), None, self.covs)
+        parts = [_by_row(name, part) for name, part in self._fields(*_SLOPES).items()]
+        return LinearRegression(jnp.concatenate(parts, 2), self.biases, self.covs)
 
     def _emission_rules(self, rules: Rules) -> Rules:
-        own = {name: rules.patterns[name] for name in self._fields(*_WEIGHTS)}
+        own = {name: rules.patterns[name] for name in self._fields(*_SLOPES)}
         blocks = [
             Pattern(p.kind, _by_row(name, p.labels), _by_row(name, p.scales)) for name, p in own.items()
         ]
-        patterns = Patterns(weights=side_by_side(blocks, *self.covs.shape[:2]), covs=rules.patterns["covs"])
-        if {"coefficients", "covs"} <= set(rules.priors):
-            raise ValueError("prior names both 'covs' and 'coefficients', which covers it")
-        names = {"coefficients": "", "covs": "covs"}
-        return Rules(patterns, {names[name]: prior for name, prior in rules.priors.items() if name in names})
+        patterns = Patterns({name: rules.patterns[name] for name in self._fields("biases", "covs")})
+        patterns["weights"] = side_by_side(blocks, *self.covs.shape[:2])
+        priors = {name: prior for name, prior in rules.priors.items() if name == "covs"}
+        if (joint := rules.priors.get("coefficients")) is not None:
+            if priors:
+                raise ValueError("prior names both 'covs' and 'coefficients', which covers it")
+            order = np.argsort(self._prior_order())
+            strength = joint.strength[:, order][..., order]
+            priors[""] = dataclasses.replace(joint, mean=joint.mean[..., order], strength=strength)
+        return Rules(patterns, priors)
+
+    def _prior_order(self) -> np.ndarray:
+        """The regressors as a prior has them, which as for a `VAR` is with the bias before the inputs."""
+        n, order = self.coefficients[0, :, 0].size, np.arange(self._emission().matrix().shape[2])
+        return np.concatenate([order[:n], np.roll(order[n:], int(self.biases is not None))])
 
     def _with(self, initial: Any, transition: Any, emission: Any) -> "AutoregressiveHMM":
-        (states, order, size, _), weights = self.coefficients.shape, emission.weights
-        n, has_biases = order * size, self.biases is not None
+        states, order, size, _ = self.coefficients.shape
+        lagged, of_inputs = jnp.split(emission.weights, [order * size], 2)
         return AutoregressiveHMM(
             initial,
             transition,
-            weights[..., :n].reshape(states, size, order, size).swapaxes(1, 2),
+            lagged.reshape(states, size, order, size).swapaxes(1, 2),
             emission.covs,
-            weights[..., n] if has_biases else None,
-            None if self.input_matrices is None else weights[..., n + has_biases :],
+            emission.biases,
+            None if self.input_matrices is None else of_inputs,
             self.first_values,
         )
 
@@ -180,7 +188,7 @@ class AutoregressiveHMM(DrivenChain):
 
         def advance(lags: Array, step: tuple[Array, Array, Any]) -> tuple[Array, Array]:
             state, noise, inputs = step
-            value = (emission.weights[state] * self._regressors(lags, inputs)[None]).sum(1) + noise
+            value = emission.moments_at(self._regressors(lags, inputs))[0][state] + noise
             return jnp.concatenate([value, lags[:-size]]), value
 
         later = jax.tree.map(lambda leaf: leaf[order:], (states, emission.noise(key, states), inputs))
@@ -192,19 +200,19 @@ class AutoregressiveHMM(DrivenChain):
         chain, (states, order, size, _) = self.chain(series), self.coefficients.shape
         value, probs = derivatives.filtered(chain)
         probs, last = jnp.where(jnp.isfinite(value), probs, 0), self._last_values(series.observations)
-        last, n, weights = jnp.where(jnp.isnan(last), 0, last), order * size, self._emission().weights
+        last, n, emission = jnp.where(jnp.isnan(last), 0, last), order * size, self._emission()
         # Values are measured from the last one, so that a high level does not round their spread away.
         level = lax.stop_gradient(last[:size])
         origin = jnp.tile(level, order)
         shift = jnp.broadcast_to(jnp.eye(n - size, n, dtype=last.dtype), (states, n - size, n))
-        companions, older = jnp.concatenate([weights[..., :n], shift], 1), (0, n - size)
+        companions, older = jnp.concatenate([emission.weights[..., :n], shift], 1), (0, n - size)
 
         def advance(moments: tuple[Array, Array], t: Array) -> tuple[Array, Array]:
             inputs: Any = jax.tree.map(lambda leaf: leaf[t], series.inputs)
             moves = driven(self.transition)
             joint = probs[t - 1][:, None] * (moves.at(inputs[None])[0] if moves.varies else self.transition)
             means, covs = mixed_moments(divide_or_zero(joint, joint.sum(0, keepdims=True)).T, *moments)
-            drifts = jax.vmap(excess, (0, None, None))(weights, self._regressors(origin, inputs), level)
+            drifts = emission.offsets(jnp.concatenate([level, self._regressors(origin, inputs)]))
             means = einsum("kia,ka->ki", companions, means) + jnp.pad(drifts, ((0, 0), older))
             covs = einsum("kia,kab,kjb->kij", companions, covs, companions)
             return means, (covs + covs.mT) / 2 + jnp.pad(self.covs, ((0, 0), older, older))
@@ -219,16 +227,20 @@ class AutoregressiveHMM(DrivenChain):
         return value, (probs[-steps:], mean[:, 0] + level[None], cov[:, 0])
 
     def patterns(self) -> Patterns:
-        return Patterns(self._chain_patterns() | regression_patterns(self._fields(*_WEIGHTS, "covs")))
+        return Patterns(
+            self._chain_patterns() | regression_patterns(self._fields(*_SLOPES, "biases", "covs"))
+        )
 
     def prior_kinds(self) -> Mapping[str, type[Prior]]:
         return self._chain_priors() | {"coefficients": NormalInverseWishart, "covs": InverseWishart}
 
     def described(self, name: str) -> Any:
-        return self._emission().described("") if name == "coefficients" else super().described(name)
+        if name != "coefficients":
+            return super().described(name)
+        return self._emission().matrix()[..., self._prior_order()], self.covs
 
 
 def _by_row(name: str, array: Any) -> Any:
-    """One of `_WEIGHTS` in the shape (state, size, regressor)."""
+    """One of `_SLOPES` in the shape (state, size, regressor)."""
     array = array.swapaxes(1, 2) if name == "coefficients" else array
     return array.reshape(*array.shape[:2], -1)

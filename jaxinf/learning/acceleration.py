@@ -31,7 +31,8 @@ class Accelerator:
 
     def _flat(self, model: Any) -> Array:
         leaves = named_leaves(model)
-        return jnp.concatenate([leaves[name].ravel() for name in self.patterns])
+        flat = jnp.concatenate([leaves[name].ravel() for name in self.patterns])
+        return jnp.where(flat == -jnp.inf, 0, flat)  # a logit of -inf never moves
 
     def _moved(self, model: Any, change: Array) -> Any:
         leaves, moved = named_leaves(model), {}

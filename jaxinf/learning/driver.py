@@ -163,4 +163,5 @@ def _escape(escapes: Escapes, state: Any, is_due: Array, loop: _Loop, image: Any
 
 
 def _halfway(a: Array, b: Array) -> Array:
-    return a + (b - a) / 2 if jnp.issubdtype(a.dtype, jnp.floating) else a
+    # A logit may be -inf.
+    return jnp.where(a == b, a, a + (b - a) / 2) if jnp.issubdtype(a.dtype, jnp.floating) else a

@@ -112,7 +112,7 @@ class Pattern:
             return self.learnt & noisy[..., None] & noisy[..., None, :]
         if self.kind is Kind.PROBABILITY:
             return self.learnt & (value > 0) & (value < 1)
-        return jnp.asarray(self.learnt) if self.kind is Kind.REAL else self.learnt & (value > 0)
+        return self.learnt & (value > (-jnp.inf if self.kind is Kind.REAL else 0))
 
     def degrees_of_freedom(self, value: Array) -> Array:
         """The number of values that a fit from this start can choose."""
