@@ -43,7 +43,7 @@ class Discriminative:
     """
 
     method: Gradient = dataclasses.field(default_factory=Gradient)
-    prior_sequences: Any = 5.0
+    prior_sequences: Any = 1.0
     warm_start: bool = static(default=True)
 
 
