@@ -35,7 +35,7 @@ def fit(
         observations: one series, as for `filter`, or `Sequences`.
         inputs, mask: as for `filter`.
         method: `EM()`, `Gradient()` or `VariationalBayes()`. The default is EM where the model has it.
-            A classifier also takes `Discriminative()`.
+            A `FactorialHMM` also takes `MeanField()`, and a classifier `Discriminative()`.
         fixed: the names of parameters to keep, such as "emission.matrix" or "initial", or a dict from names
             to booleans that are true at the entries to keep.
         free: the same for what is learnt. All else is then kept.
