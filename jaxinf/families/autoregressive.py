@@ -28,6 +28,7 @@ from jaxinf.hmm.inference import mixed_moments
 from jaxinf.learning.patterns import Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
 from jaxinf.learning.regression import side_by_side
+from jaxinf.learning.sequences import Sequences
 
 _SLOPES = "coefficients", "input_matrices"  # in the order of the regressors
 
@@ -98,7 +99,7 @@ class AutoregressiveHMM(DrivenChain):
             expect_shape(np.broadcast_to(0, observations), "observations", (observations[0], size), because)
 
     def checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
-        found = self._chain_checks(inputs) + regression_checks(
+        found = self._chain_checks(observations, inputs) + regression_checks(
             self._fields(*_SLOPES, "biases", "covs", "first_values")
         )
         if observations is None:
@@ -225,6 +226,14 @@ class AutoregressiveHMM(DrivenChain):
         found = jax.tree.map(lambda leaf: leaf[-steps:], lax.scan(step, known, chain.times)[1])
         mean, cov = jax.vmap(mixed_moments)(probs[-steps:, None], *found)
         return value, (probs[-steps:], mean[:, 0] + level[None], cov[:, 0])
+
+    def observed_steps(self, data: Sequences) -> Array:
+        if data.longest <= (order := self.coefficients.shape[1]):
+            raise ValueError(
+                f"observations has at most {data.longest} steps, which the order of {order} takes as lags:"
+                " there is nothing to fit"
+            )
+        return super().observed_steps(data)
 
     def patterns(self) -> Patterns:
         return Patterns(

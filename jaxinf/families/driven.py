@@ -11,15 +11,17 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.arguments import as_float, expect_input_count, expect_shape
 from jaxinf._core.records import record, static
-from jaxinf._core.status import Check, Status
+from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.emissions import Custom
 from jaxinf.emissions.probabilities import distribution_checks, log_of
 from jaxinf.emissions.rules import Rules, fitted_distributions, prefixed
+from jaxinf.families.rare_moves import RareMoves
+from jaxinf.hmm.chain import length_of
 from jaxinf.hmm.transitions import Matrix, Transition, Varying
 from jaxinf.learning.generalized import fitted_logits, linear_predictors, logit_checks, logit_patterns
 from jaxinf.learning.names import named_leaves
@@ -47,6 +49,10 @@ class Driven(abc.ABC):
     @abc.abstractmethod
     def at(self, inputs: Float[Array, "row input"]) -> Float[Array, "row state target"]:
         """The matrix that each row of inputs gives."""
+
+    def unpadded(self, observations: Array | None, inputs: Any) -> Any:
+        """The inputs, with a real one in place of any zeros of padding that it cannot take."""
+        return inputs
 
     def matrices(self, inputs: Any) -> Array:
         """One for each move of a series, in shape (time − 1, state, target); or one, unless it `varies`."""
@@ -144,6 +150,10 @@ class LogisticTransition(Driven):
     def at(self, inputs: Array) -> Array:
         return jnp.moveaxis(jax.nn.softmax(linear_predictors(self.weights, self.biases, inputs), 1), 2, 0)
 
+    def operator(self, inputs: Any) -> Transition:
+        log = jax.nn.log_softmax(linear_predictors(self.weights, self.biases, inputs[1:]), 1)
+        return Varying(RareMoves.of_logs(jnp.moveaxis(log, 2, 0)))
+
     def patterns(self) -> Patterns:
         return Patterns(prefixed("transition", logit_patterns(self.weights, self.biases)))
 
@@ -160,7 +170,7 @@ class CustomTransition(Driven):
 
     Args:
         function: `function(parameters, u)` gives the (states, states) matrix of the move into a step whose
-            input is `u`, of shape (inputs,). Its rows sum to one. Padding calls it with zeros.
+            input is `u`, of shape (inputs,). Its rows sum to one.
         parameters: any pytree of arrays, which may take any real value. Integer arrays are not learnt.
     """
 
@@ -196,6 +206,15 @@ class CustomTransition(Driven):
             ),
             *distribution_checks(self.matrices(inputs), "the result of transition.function", status),
         ]
+
+    def unpadded(self, observations: Array | None, inputs: Any) -> Any:
+        if observations is None:
+            return inputs
+        length, at_zero = length_of(observations), lax.stop_gradient(self).at(jnp.zeros_like(inputs[:1]))
+        takes_zero = first_failure(distribution_checks(at_zero, "", Status.INVALID_TRANSITION)) == 0
+        is_padding = (jnp.arange(len(inputs), dtype=jnp.int32) >= length) & (inputs == 0).all(1)
+        last = inputs[jnp.maximum(length - 1, 0)]
+        return jnp.where(is_padding[:, None] & ~takes_zero, last[None], inputs)
 
     def at(self, inputs: Array) -> Array:
         return jax.vmap(self.function, (None, 0))(self.parameters, inputs).astype(inputs.dtype)

@@ -87,8 +87,8 @@ class DrivenChain(Expandable):
         if not self._is_stationary:
             driven(self.transition).expect_inputs(inputs, self._states, self.initial.dtype)
 
-    def _chain_checks(self, inputs: Array | None) -> list[Check]:
-        moves = driven(self.transition).checks(inputs)
+    def _chain_checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
+        moves = driven(self.transition).checks(driven(self.transition).unpadded(observations, inputs))
         if self._is_stationary:
             return [*moves, uniqueness_check(Matrix(self.transition))]
         return [*distribution_checks(self.initial, "initial", Status.INVALID_INITIAL), *moves]
@@ -110,7 +110,7 @@ class DrivenChain(Expandable):
     def chain(self, series: Series) -> Chain:
         return Chain(
             initial_of(self._ordinary()),
-            driven(self.transition).operator(series.inputs),
+            driven(self.transition).operator(driven(self.transition).unpadded(*series)),
             self._emission().evidence(self._rows(series)),
             length_of(series.observations),
             jnp.bool(True),
@@ -164,8 +164,10 @@ class DrivenChain(Expandable):
         moves, inputs, matrix = driven(self.transition), _all_inputs(data), self.transition
         patterns = Patterns(rules.patterns | prefixed("emission", self._emission_rules(rules).patterns))
         if moves.varies:
-            seen = (~jnp.isnan(all_rows(data)).all(1)).astype(inputs.dtype)
-            matrix = einsum("t,tij->ij", seen, jnp.where(seen[:, None, None] > 0, moves.at(inputs), 0))
+            # A first input drives no move, so it need not give a matrix.
+            each = moves.at(inputs)
+            seen = (~jnp.isnan(all_rows(data)).all(1) & jnp.isfinite(each).all((1, 2))).astype(inputs.dtype)
+            matrix = einsum("t,tij->ij", seen, jnp.where(seen[:, None, None] > 0, each, 0))
             matrix = divide_or_zero(matrix, seen.sum())
             patterns["transition"] = Pattern.free(Kind.SIMPLEX, matrix.shape)
         model = HMM(self.initial, matrix, self._emission())
@@ -235,7 +237,7 @@ class InputOutputHMM(DrivenChain):
             self.emission.expect_observations(observations, self._states)
 
     def checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
-        found = self._chain_checks(inputs) + self.emission.parameter_checks()
+        found = self._chain_checks(observations, inputs) + self.emission.parameter_checks()
         if observations is None:
             return found
         return found + self.emission.observation_checks(self._rows(Series(observations, inputs)))

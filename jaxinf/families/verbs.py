@@ -151,7 +151,9 @@ def checks(
 ) -> list[Check]:
     """The conditions on the values of a model and its data, which end in `ahead` steps to forecast."""
     if ahead and observations is not None:
-        return checks(model, observations, inputs) + model.forecast_checks(observations)
+        # Without observations no input counts as padding.
+        of_inputs = [] if inputs is None else checks(model, None, inputs)
+        return checks(model, observations, inputs) + of_inputs + model.forecast_checks(observations)
     if inputs is None:
         return list(model.checks(observations, None))
     finite = Check(jnp.isfinite(inputs), Status.INVALID_INPUTS, "inputs holds a NaN or infinite value")

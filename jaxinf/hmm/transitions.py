@@ -5,6 +5,7 @@ kinds of number share, so filtering, the best path and the derivatives need noth
 """
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -178,9 +179,14 @@ class Matrix(Transition, Product):
     def by_range(self, wide: Callable[..., Any], scaled: Callable[..., Any], *args: Any) -> Any:
         # If every transition has probability at least p, then so has every predicted state. What underflows
         # in a step is then at most `tiny / p²` of what is kept, and the next step forgets it.
-        limits = jnp.finfo(self.matrix.dtype)
-        is_rare = self.matrix < float(limits.tiny) ** 0.5 / float(limits.eps)
+        is_rare = self.matrix < least_common(self.matrix.dtype)
         return lax.cond(in_any_member(is_rare.any()), wide, scaled, *args)
+
+
+def least_common(dtype: np.dtype) -> float:
+    """The least probability of a move for which scaled floats are exact."""
+    limits = jnp.finfo(dtype)
+    return math.sqrt(limits.tiny) / float(limits.eps)
 
 
 @record

@@ -64,8 +64,11 @@ def fitted_generalized(
     if pattern.is_fixed:
         return current
     eps, totals = jnp.finfo(current.dtype).eps, weights.sum(1)
-    centre = divide_or_zero(einsum("kt,tu->ku", weights, inputs), totals[:, None])
-    centred = jnp.where(weights[:, None] > 0, inputs.T[None] - centre[:, :, None], 0)
+    # Measured from one of its own values, a constant input is exactly zero and not a rounding error to fit.
+    anchor, has_weight = jnp.asarray(inputs)[weights.argmax(1)], weights[:, None] > 0
+    offsets = jnp.where(has_weight, inputs.T[None] - anchor[:, :, None], 0)
+    mean = divide_or_zero(einsum("kt,kut->ku", weights, offsets), totals[:, None])
+    centre, centred = anchor + mean, jnp.where(has_weight, offsets - mean[:, :, None], 0)
     design = jnp.concatenate([centred, jnp.ones_like(weights[:, None])], 1)
     # An intercept that is not free cannot absorb the centre, so its row is solved for in the raw inputs.
     shift = jnp.pad(centre, ((0, 0), (0, 1)))[:, None]

@@ -103,6 +103,41 @@ def test_a_switching_var_agrees_with_enumeration(gaps, forbidden):
     assert_allclose(along, (up - down) / 2e-6, rtol=1e-6)
 
 
+def test_a_move_too_rare_for_a_float_is_taken_if_the_data_need_it():
+    model, ys, us = switching_var(0)
+    moves = ji.LogisticTransition(model.transition.weights, np.array([[0, -900.0], [-2000, 0]]))
+    model = dataclasses.replace(model, transition=moves, biases=np.array([[0, 0], [90.0, 0]]))
+    model, ys[5:, 0] = dataclasses.replace(model, coefficients=0 * model.coefficients), 90
+    smoothed, path, slopes, _ = everything(model, ys, us)
+    paths, log = enumerated(model, ys, us, STEPS)
+    assert path.states.tolist() == paths[log.argmax()].tolist() == [0] * 5 + [1] * 3
+    assert_allclose([smoothed.log_likelihood, path.log_probability], [special.logsumexp(log), log.max()])
+    assert_allclose(smoothed.transition_counts, [[4, 1], [0, 2]], atol=1e-9)
+    assert_allclose(slopes.transition.biases, [[-1, 1], [0, 0]], atol=1e-9)
+
+
+def test_padding_need_not_suit_a_custom_transition_but_a_forecast_must():
+    moves = ji.CustomTransition(lambda p, u: jax.nn.softmax(p * jnp.log(u[0])), np.array([[1.0, -1], [0, 2]]))
+    model = ji.InputOutputHMM(np.array([1.0, 0]), moves, ji.emissions.Poisson(np.array([1.0, 4])))
+    ys, us = np.array([1, 3, np.nan]), np.array([5, 2, 0.0])
+    value, slopes = jax.jit(jax.value_and_grad(lambda one: ji.log_likelihood(one, ys, inputs=us)))(model)
+    masses = [0.8, 0.2] * stats.poisson.pmf(3, [1, 4])
+    assert_allclose(value, np.log(masses.sum()) - 1)
+    assert_allclose(slopes.transition.parameters[0], np.log(2) * (masses / masses.sum() - [0.8, 0.2]))
+    with pytest.raises(ValueError, match=r"transition\.function"):
+        ji.forecast(model, ys[:2], 1, inputs=us)
+
+
+def test_a_constant_input_takes_no_weight_from_the_bias():
+    rng = np.random.default_rng(0)
+    us = np.float32(np.stack([rng.normal(size=400), np.full(400, 7.3)], 1))
+    moves = np.float32(rng.dirichlet([1, 2, 3, 4], 400).reshape(-1, 2, 2))
+    start = ji.LogisticTransition(np.zeros((2, 2, 2), np.float32), np.zeros((2, 2), np.float32))
+    found = jax.jit(lambda one: one.fitted(moves, us, Rules(start.patterns(), {})))(start)
+    assert not found.weights[..., 1].any()
+    assert_allclose(found.biases[:, 1], np.log([2, 4 / 3]), atol=0.1)
+
+
 def test_a_forecast_from_incomplete_lags_and_a_bad_value_have_a_status():
     model, ys, us = switching_var(0)
     smoothed, _, slopes, _ = everything(dataclasses.replace(model, covs=-model.covs), ys, us)
@@ -128,6 +163,8 @@ def test_bad_shapes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             ji.filter(*arguments, inputs=inputs)
+    with pytest.raises(ValueError, match="nothing to fit"):
+        ji.fit(model, ys[:ORDER], inputs=us[:ORDER])
 
 
 def test_em_recovers_a_switching_var_from_ragged_series_with_gaps():
