@@ -116,6 +116,9 @@ class AutoregressiveHMM(DrivenChain):
             ),
         ]
 
+    def state_parameters(self) -> Any:
+        return self._fields(*_SLOPES, "biases", "covs")
+
     def forecast_checks(self, observations: Array) -> list[Check]:
         order = self.coefficients.shape[1]
         message = (

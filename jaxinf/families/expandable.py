@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -49,6 +50,7 @@ class Expandable(abc.ABC):
     """
 
     takes_inputs: ClassVar[bool] = False
+    states_can_merge: ClassVar[bool] = False  # in a fit, where `stirred` cannot part them
     smoothed_record: ClassVar[Any] = HMMSmoothed  # of what `smoothed` finds, the likelihood and a status
 
     @abc.abstractmethod
@@ -172,6 +174,18 @@ class Expandable(abc.ABC):
     def initialized(self, data: Sequences, rules: Rules, key: Array) -> Self:
         """A start from the data."""
         raise ValueError(f"a {type(self).__name__} has no start from the data")
+
+    def state_parameters(self) -> Any:
+        """The arrays whose rows tell the states apart. If none does, a fit tries `parted` too."""
+        return getattr(self, "emission", None)
+
+    def has_merged_states(self) -> Array:
+        """Whether a fit that ends here should try `parted` too. It needs `states_can_merge`."""
+        return jnp.bool(False)
+
+    def parted(self, data: Sequences, rules: Rules) -> Self:
+        """A second start, whose states differ."""
+        return self.initialized(data, rules, jax.random.key(0))
 
     def stirred(self, data: Sequences, rules: Rules) -> tuple[Self, Array]:
         """An equally likely model whose states differ, and whether they were all alike."""

@@ -73,7 +73,9 @@ def stirred(model: HMM, data: Sequences, rules: Rules) -> tuple[HMM, Array]:
     if states == 1 or not learns(of_emission):
         return model, jnp.bool(False)
     steps, dtype = data.observed_steps(), data.groups[0].observations.dtype
-    sample = jnp.asarray(data.groups[0].observations[0, :_COMPARED_STEPS])
+    rows = all_rows(data)
+    first = (~jnp.isnan(rows).all(1)).argmax()
+    sample = lax.dynamic_slice_in_dim(rows, first, min(_COMPARED_STEPS, len(rows)))
     log = model.emission.expected(sample, of_emission)
     gaps = jnp.where(log == log[:, :1], 0, abs(log - log[:, :1]))
     is_alike = (gaps <= jnp.finfo(dtype).eps ** (1 / 3)).all() & ~jnp.isnan(sample).all() & (steps > states)

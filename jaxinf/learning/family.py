@@ -103,6 +103,10 @@ class Family(abc.ABC):
         """The start at the level and scale of the data, and whether it was so far that EM might get lost."""
         return problem.model, jnp.bool(False)
 
+    def with_distinct_states(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        """`run(problem)`, or a better run from another start if this one is caught with states alike."""
+        return run(problem)
+
     def stirred(self, problem: Problem, model: Any) -> tuple[Any, Array]:
         """An equally likely model without a symmetry that has caught EM, and whether there is one."""
         return model, jnp.bool(False)

@@ -82,7 +82,9 @@ def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -
     def run(problem: Problem) -> Fit:
         if options.restarts:
             return _best_of(problem, method, options.key, options.restarts, options.progress)
-        return method.run(problem, options.key, options.progress)
+        return problem.family.with_distinct_states(
+            problem, lambda own: method.run(own, options.key, options.progress)
+        )
 
     result = problem.family.away_from_poles(constant, run) if method.finds_poles else run(constant)
     result = dataclasses.replace(

@@ -199,6 +199,13 @@ def test_em_recovers_a_second_order_chain_from_ragged_sequences():
     assert_allclose(fit.model.emission.means, [0, 3], atol=0.06)
 
 
+def test_a_fit_parts_states_that_start_alike_after_a_long_gap():
+    ys = np.r_[[NAN] * 20, np.tile([-1.0, 1.0, 19.0, 21.0], 10)]
+    start = ji.HigherOrderHMM(ji.Stationary(), np.full((2, 2, 2), 0.5), ji.emissions.Normal([5, 5], [9, 9]))
+    fit = ji.fit(start, ys, free="emission", method=ji.EM(5, 0, False))
+    assert_allclose(np.sort(fit.model.emission.means), [0, 20], atol=1e-8)
+
+
 def test_hamiltons_gnp(shared_data):
     table = np.genfromtxt(shared_data / "series/hamilton_gnp.csv", delimiter=",", names=True)
     transition = [[0.754673, 1 - 0.754673], [0.095915, 1 - 0.095915]]
@@ -215,6 +222,11 @@ def test_hamiltons_gnp(shared_data):
     assert_allclose(fit.log_likelihood, -181.26339, atol=1e-5)
     for name in "transition", "means", "coefficients", "variances":
         assert_allclose(getattr(fit.model, name), getattr(published, name), atol=1e-4)
+
+    # With equal regimes the likelihood is level, at -183.669.
+    for means in [1, 1 + 1e-12], [1, 1.001], [1, 1]:
+        fit = ji.fit(ji.SwitchingMeanHMM(ji.Stationary(), EVEN, means, np.zeros(4), 1.0), table["growth"])
+        assert_allclose(fit.log_likelihood, -181.26339, atol=1e-5)
 
 
 def test_filardos_industrial_production(shared_data):

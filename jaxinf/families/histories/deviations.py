@@ -18,6 +18,9 @@ from jaxinf.learning.moments import Moments, moments_of
 from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.regression import regression_step
 
+# Twin regimes differ by less in their means (in noise deviations), coefficients and log-variances.
+_TWIN_GAP = 0.1
+
 
 class Windows(NamedTuple):
     """Each step's value and then its lags, nearest first. All are zero unless all are observed."""
@@ -53,6 +56,13 @@ class Autoregression(NamedTuple):
     def _by_regime(self) -> tuple[Float[Array, "regime lag"], Float[Array, " regime"]]:
         coefficients = jnp.broadcast_to(self.coefficients, (len(self.means), self.order))
         return coefficients, jnp.broadcast_to(self.variances, self.means.shape)
+
+    def has_twins(self) -> Array:
+        """Whether two regimes are nearly the same."""
+        coefficients, variances = self._by_regime()
+        levels = (self.means - self.means[0]) / jnp.sqrt(variances.max())
+        traits = jnp.column_stack([levels, coefficients, jnp.log(variances)])
+        return (abs(traits[:, None] - traits[None]) < _TWIN_GAP).all(2).sum() > len(traits)
 
     def _by_history(self) -> tuple[Float[Array, "history lag"], Float[Array, " history"]]:
         coefficients, variances = self._by_regime()

@@ -28,7 +28,7 @@ from jaxinf.families.histories.shift import MOST_HISTORIES, Shift, by_evidence, 
 from jaxinf.hmm import HMM, derivatives, forward_backward, learning_start, multilinear
 from jaxinf.hmm.chain import Chain, length_of
 from jaxinf.hmm.equilibrium import equilibrium, uniqueness_check
-from jaxinf.hmm.learning_step import Counts, pulled_by_start
+from jaxinf.hmm.learning_step import Counts, all_rows, pulled_by_start
 from jaxinf.hmm.simulate import walk
 from jaxinf.hmm.transitions import Matrix, Varying
 from jaxinf.learning.counts import fitted_probabilities
@@ -67,6 +67,8 @@ class SwitchingMeanHMM(Expandable):
     variances: Any
 
     takes_inputs: ClassVar[bool] = True
+    # The lags can explain what persistent regimes would, so the likelihood is flat about equal regimes.
+    states_can_merge: ClassVar[bool] = True
 
     @property
     def _moves(self) -> Driven:
@@ -264,10 +266,27 @@ class SwitchingMeanHMM(Expandable):
         coefficients = jnp.where(rules.patterns["coefficients"].learnt, 0, self.coefficients)
         return dataclasses.replace(start, coefficients=coefficients)
 
+    def state_parameters(self) -> Any:
+        return self.means, self.coefficients, self.variances
+
+    def has_merged_states(self) -> Array:
+        return self._regression.has_twins()
+
+    def parted(self, data: Sequences, rules: Rules) -> "SwitchingMeanHMM":
+        # Every fit compiles this, and `initialized` would take as long again as the fit itself.
+        values, count = all_rows(data), len(self.means)
+        variance, places = jnp.nanvar(values), np.linspace(-1, 1, 2 * count + 1, dtype=values.dtype)[1::2]
+        guesses: list[Any] = [jnp.nanmean(values) + jnp.sqrt(3 * variance) * places, 0, variance / count]
+        own = {
+            name: jnp.where(rules.patterns[name].learnt, guess, getattr(self, name))
+            for name, guess in zip(Autoregression._fields, guesses, strict=True)
+        }
+        return dataclasses.replace(self, **own)
+
     def stirred(self, data: Sequences, rules: Rules) -> tuple["SwitchingMeanHMM", Array]:
         ordinary, its_rules = self._ordinary(rules)
         ordinary, is_alike = learning_start.stirred(ordinary, data, its_rules)
-        return self._like(ordinary, rules), is_alike & (not self._moves.varies)
+        return self._like(ordinary, rules), is_alike
 
 
 _filtered = derivatives.differentiable(by_evidence(forward_backward.filtered), multilinear.filtered)

@@ -192,6 +192,9 @@ class SwitchingHMM(Expandable):
     def initialized(self, data: Sequences, rules: Rules, key: Array) -> "SwitchingHMM":
         return self._with(learning.initialized(self._chains, data, rules, key))
 
+    def state_parameters(self) -> Any:
+        return [model.emission for model in self.models]
+
     def stirred(self, data: Sequences, rules: Rules) -> tuple["SwitchingHMM", Array]:
         chains, is_alike = learning.stirred(self._chains, data, rules)
         return self._with(chains), is_alike
