@@ -21,13 +21,13 @@ from jaxinf._core.records import record
 from jaxinf._core.status import Check
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.numbers import Scaled, Wide, sum_over_time
-from jaxinf.hmm.schedule import in_blocks
+from jaxinf.hmm.schedule import KERNEL_TERMS, SPARSE_KERNEL_STATES, in_blocks
 from jaxinf.hmm.transitions import Matrix, Product, Transition
 
 # In plain floats, neighbouring chains are merged up to this many states, which fills a CPU's vectors.
 _MERGED_STATES = 16
-# A loop on up to this many states may be one kernel. Its products are sums, and are fastest in small factors.
-_KERNEL_STATES, _KERNEL_TERMS, _MERGED_IN_KERNEL = 512, 4096, 4
+# Within one kernel the products are sums, which are fastest in small factors.
+_MERGED_IN_KERNEL = 4
 
 
 def joint_initial(initials: Sequence[Array]) -> Float[Array, " joint"]:
@@ -143,7 +143,9 @@ class _Factors(Product):
     def map(self, function: Callable[..., Any], *others: Any) -> "_Factors":
         factors = jax.tree.map(function, self, *others).factors
         if isinstance(factors[0], Scaled):
-            most = _MERGED_STATES if math.prod(map(_size, factors)) > _KERNEL_STATES else _MERGED_IN_KERNEL
+            most = (
+                _MERGED_STATES if math.prod(map(_size, factors)) > SPARSE_KERNEL_STATES else _MERGED_IN_KERNEL
+            )
             factors = tuple(map(Scaled, _merged([factor.value for factor in factors], most)))
         return _Factors(factors)
 
@@ -172,10 +174,10 @@ def _turned(vector: Any, factor: Any) -> Any:
     """The vector after a move of its first digit, which becomes its last."""
     size, states = _size(factor), _size(vector)
     table = _split(vector, size, -1)
-    if states > _KERNEL_STATES and isinstance(vector, Scaled):
+    if states > SPARSE_KERNEL_STATES and isinstance(vector, Scaled):
         return _flat(Scaled(einsum("ir,ij->rj", table.value, factor.value)))
     # JAX 0.10 fails to compile a longer sum within a kernel.
-    width = size if states > _KERNEL_STATES else (_KERNEL_TERMS - 1) // states
+    width = size if states > SPARSE_KERNEL_STATES else (KERNEL_TERMS - 1) // states
     pieces = [slice(start, start + width) for start in range(0, size, width)]
     sums = [_flat((table[piece, :, None] * factor[piece, None]).sum(0)[0]) for piece in pieces]
     return sums[0] if len(sums) == 1 else vector.total(sums)

@@ -24,7 +24,9 @@ _SMALL_STEP = 16
 # Any other loop is given its rows this many entries at a time. Otherwise a step costs 500 ns more.
 _KERNEL_ENTRIES = 2**12
 # On JAX 0.10 a kernel cannot hold a reduction of this many terms.
-_KERNEL_TERMS = 4096
+KERNEL_TERMS = 4096
+# A loop whose tables are all smaller than that is one kernel up to this many states.
+SPARSE_KERNEL_STATES = 16 * _LONGEST_REDUCTION
 
 
 def over_time(loop: Function, states: int, tables: Any = None) -> Function:
@@ -34,13 +36,13 @@ def over_time(loop: Function, states: int, tables: Any = None) -> Function:
 
 def _suits_kernel(states: int, tables: Any) -> bool:
     sizes = [leaf.size for leaf in jax.tree.leaves(tables)]
-    is_sparse = bool(sizes) and max(sizes) < _KERNEL_TERMS and states <= 16 * _LONGEST_REDUCTION
+    is_sparse = bool(sizes) and max(sizes) < KERNEL_TERMS and states <= SPARSE_KERNEL_STATES
     return states < _KERNEL_STATES or is_sparse
 
 
 def in_one_kernel(step: Function, tables: Any) -> Function:
     """One step outside any loop, as one kernel on a CPU if the `tables` that it sums over are small."""
-    is_small = 3 * max(leaf.size for leaf in jax.tree.leaves(tables)) < _KERNEL_TERMS  # three orders
+    is_small = 3 * max(leaf.size for leaf in jax.tree.leaves(tables)) < KERNEL_TERMS  # three orders
     return tuned(step, one_kernel(step)) if is_small else step
 
 

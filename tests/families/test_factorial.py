@@ -12,6 +12,7 @@ from scipy.stats import multivariate_normal
 
 import jaxinf as ji
 from jaxinf.emissions import Evidence
+from jaxinf.emissions.rules import Rules
 from jaxinf.families.parallel import Parallel
 from jaxinf.hmm.chain import Chain
 from jaxinf.hmm.forward_backward import filtered
@@ -124,6 +125,48 @@ def test_mean_field_reports_bad_values():
     assert found.status == ji.Status.INVALID_OPTION and np.isnan(found.lower_bound)
     found = approximate(moved(model, model, 1.0), 0.0)[0]
     assert found.status == ji.Status.INVALID_INITIAL and np.isnan(found.probs).all()
+
+
+def with_means(model, means, variance):
+    emission = ji.AdditiveNormal(np.array(means, float), variance * np.eye(2))
+    return ji.FactorialHMM(model.initial, model.transition, emission)
+
+
+def test_mean_field_finds_what_needs_two_chains_to_change_at_once():
+    for seed in range(20):
+        model = random_model(seed=seed)
+        model = with_means(model, model.emission.means * np.array([1, 1, 0])[:, None, None], 1e-3)
+        assert approximate(model, 0.0)[0].lower_bound > enumerated(model)[1].max() - 1e-6
+
+
+def test_mean_field_leaves_the_saddle_between_two_equal_explanations():
+    even = ji.FactorialHMM(np.full((3, 2), 0.5), np.full((3, 2, 2), 0.5), None)
+    model = with_means(even, [[[-5, -5], [5, 5]]] * 2 + [[[0, 0], [0, 0]]], 0.1)
+    assert approximate(model, 0.0)[0].lower_bound > enumerated(model)[1].max()
+
+
+def test_float32_loses_nothing_to_a_level_or_to_a_remote_state():
+    evidence = jax.jit(lambda emission, ys: emission.evidence(ys).log)
+    for level, remote in [(1e6, 1), (0, 1e6)]:
+        means = np.float32([[[level, 0], [level + 10, 1]], [[remote, 0], [0.03, 0.01]]])
+        ys, cov = np.float32([[level, 0.1], [level + 0.125, NAN]]), np.float32([[0.02, 0.01], [0.01, 0.02]])
+        left = np.float64(ys) - means[0, 0] - means[1, 1]
+        expected = [
+            multivariate_normal(cov=own).logpdf(y[: len(own)])
+            for own, y in zip([cov, cov[:1, :1]], left, strict=True)
+        ]
+        assert_allclose(evidence(ji.AdditiveNormal(means, cov), ys)[:, 1], expected, rtol=1e-5)
+
+
+def test_a_remote_state_that_nothing_visits_does_not_collapse_the_noise():
+    emission = ji.AdditiveNormal(jnp.float32([[[0], [20]], [[1e9], [3]]]), jnp.float32([[1]]))
+    ys = np.float32([1, 3, 2, 5, 4, 21, 23, 22, 25, 24])[:, None]
+    weights, rules = np.eye(4, dtype=np.float32)[[1] * 5 + [3] * 5], Rules(emission.patterns(), {})
+    fitted, collapsed = jax.jit(lambda own: own.regressed(own.statistics(ys, weights, rules), rules))(
+        emission
+    )
+    assert not collapsed
+    assert_allclose(fitted.cov, [[2]], rtol=1e-5)
 
 
 def test_a_long_sum_compiles_within_a_kernel():

@@ -11,15 +11,18 @@ from jaxtyping import Float, Int
 
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.maths import einsum
+from jaxinf._core.members import in_any_member
 from jaxinf._core.records import record
 from jaxinf._core.status import Check
 from jaxinf.emissions import Emission, Evidence, MultivariateNormal
+from jaxinf.emissions.multivariate_normal import is_partial, whitening
 from jaxinf.emissions.rules import Fitted, Rules, is_negligible
 from jaxinf.families.parallel import digits
 from jaxinf.learning.moments import Moments, moments_of, pooled
 from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, Prior
 from jaxinf.learning.regression import regression_step
+from jaxinf.linalg.matrix import SMALL
 
 
 @record
@@ -54,9 +57,16 @@ class AdditiveNormal(Emission):
         """The distribution of what the means leave, as an emission with one state."""
         return MultivariateNormal(jnp.zeros_like(self.cov[:1]), self.cov)
 
-    def centred(self, observations: Array) -> tuple[Array, Array]:
-        """The means and the observations, measured from the chains' first states, so that no level rounds."""
-        return self.means - self.means[:, :1], observations - self.means[:, 0].sum(0)[None]
+    def centred(self, observations: Array) -> tuple["AdditiveNormal", Array]:
+        """The emission and the observations without the chains' levels, which would round their sums.
+
+        A level is the point nearest zero in the range of a chain's means, so a remote state costs no digits.
+        """
+        levels = lax.stop_gradient(jnp.clip(0, self.means.min(1), self.means.max(1)))
+        # As multiples of one power of two, the levels have an exact sum.
+        unit = jnp.frexp(abs(levels).sum(0, keepdims=True))[1] - jnp.finfo(levels.dtype).nmant
+        levels = jnp.ldexp(jnp.trunc(jnp.ldexp(levels, -unit)), unit)
+        return AdditiveNormal(self.means - levels[:, None], self.cov), observations - levels.sum(0)[None]
 
     def coordinates(self, states: int) -> int:
         shape = self.means.shape
@@ -76,7 +86,14 @@ class AdditiveNormal(Emission):
         return self.noise().observation_checks(observations)
 
     def evidence(self, observations: Array) -> Evidence:
-        return self.joint().evidence(observations)
+        emission, values = self.centred(observations)
+        joint = emission.joint()
+
+        def with_gaps() -> Array:
+            return joint.with_gaps(values, _whole_steps(joint, values))
+
+        has_gaps = in_any_member(is_partial(jnp.isnan(values)).any())
+        return Evidence(lax.cond(has_gaps, jax.checkpoint(with_gaps), lambda: _whole_steps(joint, values)))
 
     def sample(self, key: Array, states: Array) -> Array:
         return self.sample_by_chain(key, digits(states, self.means.shape[1:2] * len(self.means)))
@@ -91,8 +108,9 @@ class AdditiveNormal(Emission):
 
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> Moments:
         """The moments of (z, y − W z), where z holds an indicator for each state of each chain."""
-        (chains, states, _), joint = self.means.shape, self.joint()
-        weight, mean, scatter = joint.statistics(observations, weights, rules)
+        (chains, states, _), (emission, values) = self.means.shape, self.centred(observations)
+        joint = emission.joint()
+        weight, mean, scatter = joint.statistics(values, weights, rules)
         own = digits(jnp.arange(len(weight), dtype=jnp.int32), (states,) * chains)
         indicators = lax.collapse(jax.nn.one_hot(own, states, dtype=mean.dtype), 1)
         between = moments_of(jnp.concatenate([indicators, mean - joint.means], 1), weight)
@@ -103,7 +121,8 @@ class AdditiveNormal(Emission):
         self, observations: Array, probs: Float[Array, "chain time state"], rules: Rules
     ) -> Moments:
         """`statistics` under a posterior in which the chains are independent."""
-        (means, values), seen = self.centred(observations), ~jnp.isnan(observations).all(1, keepdims=True)
+        emission, values = self.centred(observations)
+        means, seen = emission.means, ~jnp.isnan(observations).all(1, keepdims=True)
         residuals, counted = values - einsum("mtk,mkd->td", probs, means), seen.astype(means.dtype)
         overall = pooled(self.noise().statistics(residuals, counted, rules))
 
@@ -148,7 +167,8 @@ class AdditiveNormal(Emission):
         means = self.means + change[0].T.reshape(self.means.shape)
 
         # The size of the means tells the covariance's step what variance would be lost to rounding.
-        level = abs(means).max(1).sum(0, keepdims=True)
+        visited = used[:-size].reshape(*means.shape[:2], 1)
+        level = jnp.where(visited, abs(means), 0).max(1).sum(0, keepdims=True)
         patterns = Patterns(means=Pattern(Kind.REAL, np.full((1, size), FIXED)), covs=rules.patterns["cov"])
         priors = {"covs": rules.priors["cov"]} if rules.priors else {}
         noise, _, collapsed = MultivariateNormal(level, self.cov).fitted(
@@ -172,6 +192,23 @@ class AdditiveNormal(Emission):
 
     def conjugate_under(self, name: str, patterns: Patterns) -> bool:
         return False
+
+
+@jax.checkpoint
+def _whole_steps(joint: MultivariateNormal, values: Array) -> Float[Array, "time joint"]:
+    """The log-densities of the steps without gaps. With one covariance, each is whitened once."""
+    (whiten,), peak = whitening(joint.covs[None])
+    missing = jnp.isnan(values)
+    means, values = (einsum("ij,nj->in", whiten, own) for own in (joint.means, jnp.where(missing, 0, values)))
+
+    # A matrix product would be faster, but its terms cancel when the means lie far apart.
+    @jax.checkpoint
+    def add(total: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (own[0][:, None] - own[1][None]) ** 2, None
+
+    nothing = jnp.zeros((len(missing), len(joint.means)), means.dtype)
+    distances = lax.scan(add, nothing, (values, means), unroll=min(len(means), SMALL))[0]
+    return jnp.where(missing[:, :1], 0, peak[None] - distances / 2)
 
 
 def anchors(pattern: Pattern) -> np.ndarray:

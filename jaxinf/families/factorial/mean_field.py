@@ -18,7 +18,7 @@ from jaxinf.families import verbs
 from jaxinf.families.expandable import Series
 from jaxinf.families.factorial.additive import AdditiveNormal
 from jaxinf.families.factorial.model import FactorialHMM
-from jaxinf.families.factorial.sweeps import WARMING_SWEEPS, at_rest, cold_start, settled
+from jaxinf.families.factorial.sweeps import at_rest, settled, warmed
 from jaxinf.families.learning import rules_of
 from jaxinf.hmm.learning_step import all_rows
 from jaxinf.learning.acceleration import Accelerator
@@ -59,8 +59,7 @@ class MeanField(Method):
         _expect_additive(problem.model)
         stirred, is_stirred = problem.model.stirred(problem.data, rules_of(problem))
         model = select(is_stirred, stirred, problem.model)
-        shapes = [group.observations.shape for group in problem.data.groups]
-        probs = [jnp.stack([cold_start(model, steps)]).repeat(count, 0) for count, steps, _ in shapes]
+        probs = [group.map(lambda series, _: warmed(model, series)) for group in problem.data.groups]
         learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
         accelerator = Accelerator(Patterns(prefixed("model", problem.patterns))) if learns else None
         start, step = _State(model, probs, jnp.bool(True)), partial(_step, self, problem)
@@ -111,9 +110,9 @@ def _expect_additive(model: Any) -> None:
 
 def _smoothed(model: FactorialHMM, series: Series, method: MeanField) -> tuple[Array, MeanFieldSmoothed]:
     given, most = (model, series.observations), as_count(method.max_sweeps, "max_sweeps")
-    start, status = cold_start(model, len(series.observations)), first_failure(method.checks())
+    start, status = warmed(*lax.stop_gradient(given)), first_failure(method.checks())
     tolerance = lax.stop_gradient(jnp.asarray(method.tolerance, start.dtype))
-    course = settled(*lax.stop_gradient(given), start, (WARMING_SWEEPS, most), most, tolerance)
+    course = settled(*lax.stop_gradient(given), start, most, most, tolerance)
     (bound, probs, counts), history = nan_unless(
         status == 0, (at_rest(*given, course.posterior), course.history)
     )
@@ -132,7 +131,7 @@ class _State(NamedTuple):
 def _step(method: MeanField, problem: Problem, state: _State) -> Step:
     (model, _, is_cold), rules, rows = state, rules_of(problem), all_rows(problem.data)
     most = as_count(method.max_sweeps, "max_sweeps")
-    sweeps = jnp.where(is_cold, WARMING_SWEEPS, 0), jnp.where(is_cold, most, _SWEEPS_PER_STEP)
+    sweeps = jnp.where(is_cold, most, _SWEEPS_PER_STEP)
 
     def of_sequence(observations: Array, probs: Array) -> Any:
         found = settled(

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxinf._core.maths import einsum
 from jaxinf._core.rules import with_its_rule
 from jaxinf.emissions import Evidence, MultivariateNormal
+from jaxinf.families.expandable import Series
 from jaxinf.families.factorial.additive import AdditiveNormal
 from jaxinf.families.factorial.model import FactorialHMM
 from jaxinf.hmm import derivatives
@@ -20,7 +21,10 @@ from jaxinf.learning.regression import inverse_root
 
 # Under the true noise the first chain would explain all it can, and the others could not take it back. So a
 # cold start first takes this many sweeps in which the doubt about the chains counts as noise, less each time.
-WARMING_SWEEPS = 16
+_WARMING_SWEEPS = 16
+# Two chains at once take the square of the states, so larger ones are warmed one at a time.
+_MOST_PAIRED_STATES = 16
+_TILT = 0.05
 _MOST_TANGENT_SWEEPS = 10_000
 
 
@@ -48,12 +52,6 @@ class _Part(NamedTuple):
     probs: Array
 
 
-def cold_start(model: FactorialHMM, steps: int) -> Float[Array, "chain time state"]:
-    """Probabilities that favour nothing."""
-    chains, states = model.initial.shape
-    return jnp.full((chains, steps, states), 1 / states, model.initial.dtype)
-
-
 @jax.jit
 def sweep(model: Any, observations: Array, probs: Array) -> Posterior:
     """The posterior after each chain has been made the best one given the others.
@@ -76,7 +74,8 @@ def sweep(model: Any, observations: Array, probs: Array) -> Posterior:
 
 def _parted(model: FactorialHMM, observations: Array, probs: Array) -> tuple[Array, _Part]:
     """What the chains together leave of the series, and each chain's part."""
-    means, values = cast(AdditiveNormal, model.emission).centred(observations)
+    emission, values = cast(AdditiveNormal, model.emission).centred(observations)
+    means = emission.means
     return values - einsum("mtk,mkd->td", probs, means), _Part(model.initial, model.transition, means, probs)
 
 
@@ -100,31 +99,63 @@ def _like_the_bound(model: Any, observations: Array, probs: Array) -> Array:
     return lax.map(of_chain, parts).sum() - (len(probs) - 1) * fit  # type: ignore[no-any-return]
 
 
-def settled(
-    model: Any, observations: Array, probs: Array, sweeps: tuple[Any, Any], most: int, tolerance: Array
-) -> Course:
-    """Sweep until the probabilities rest. `sweeps` has the numbers for warming, and of real ones at most."""
-    emission, dtype, (warming, allowed) = model.emission, probs.dtype, sweeps
-    seen, spread = ~jnp.isnan(observations).all(1), emission.spread()
+def warmed(model: Any, observations: Array) -> Float[Array, "chain time state"]:
+    """A start for the sweeps. It has no meaning for the bound."""
+    emission, (chains, states), dtype = model.emission, model.initial.shape, model.initial.dtype
+    probs = jnp.full((chains, len(observations), states), 1 / states, dtype)
+    if chains == 1:
+        return probs
     # The margin keeps the sum definite when the noise is far smaller than the spread.
-    spread *= 1 + np.eye(len(spread), dtype=dtype) / 1024
+    spread = emission.spread() * (1 + np.eye(len(emission.cov), dtype=dtype) / 1024)
     whiten = inverse_root(emission.cov)[0]
     ratio = 1 + einsum("ai,ij,aj->", whiten, spread, whiten)
 
+    def advance(probs: Array, done: Array) -> tuple[Array, None]:
+        share = ratio ** (-done.astype(dtype) / (_WARMING_SWEEPS - 1))
+        noisier = AdditiveNormal(emission.means, emission.cov + share * spread)
+        blurred = FactorialHMM(model.initial, model.transition, noisier)
+        if states > _MOST_PAIRED_STATES:
+            return sweep(blurred, observations, probs).probs, None
+        return _in_pairs(blurred, observations, probs, 1 + done % (chains - 1)), None
+
+    probs = lax.scan(advance, probs, jnp.arange(_WARMING_SWEEPS, dtype=jnp.int32))[0]
+    # Where two explanations are equally good, their average is a saddle point of the bound.
+    probs *= jax.random.uniform(jax.random.key(0), (chains, 1, states), dtype, 1 - _TILT, 1 + _TILT)
+    return probs / probs.sum(2, keepdims=True)
+
+
+def _in_pairs(model: FactorialHMM, observations: Array, probs: Array, distance: Array) -> Array:
+    """Each chain is smoothed jointly with the one so far after it, so that the two can trade their parts."""
+    residuals, parts = _parted(model, observations, probs)
+
+    def update(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
+        (residuals, probs), pair = state, jnp.stack([first, (first + distance) % len(state[1])])
+        own = jax.tree.map(lambda leaf: leaf[pair], parts._replace(probs=probs))
+        alone = residuals + einsum("mtk,mkd->td", own.probs, own.means)
+        emission = AdditiveNormal(own.means, cast(AdditiveNormal, model.emission).cov)
+        both = FactorialHMM(own.initial, own.transition, emission)
+        found = both.smoothed(Series(alone, None), False)[1][0].swapaxes(0, 1)
+        return (alone - einsum("mtk,mkd->td", found, own.means), probs.at[pair].set(found)), None
+
+    return lax.scan(update, (residuals, probs), jnp.arange(len(probs), dtype=jnp.int32))[0][1]
+
+
+def settled(
+    model: Any, observations: Array, probs: Array, allowed: Any, most: int, tolerance: Array
+) -> Course:
+    """Sweep until the probabilities rest, at most `allowed` times. The history has `most` entries."""
+    seen, dtype = ~jnp.isnan(observations).all(1), probs.dtype
+
     def advance(course: Course) -> Course:
         done, before = course.sweeps, course.posterior.probs
-        share = ratio ** (-(done + WARMING_SWEEPS).astype(dtype) / (WARMING_SWEEPS - 1))
-        blurred = AdditiveNormal(
-            emission.means, jnp.where(done < 0, emission.cov + share * spread, emission.cov)
-        )
-        found = sweep(FactorialHMM(model.initial, model.transition, blurred), observations, before)
+        found = sweep(model, observations, before)
         squares = jnp.where(seen[None, :, None], (found.probs - before) ** 2, 0)
         moves = (squares.sum() > tolerance) & (squares.max() > jnp.finfo(dtype).eps)
         history = jnp.where(jnp.arange(most, dtype=jnp.int32) >= done, found.bound, course.history)
-        return Course(found, history, done + 1, (done >= 0) & ~moves)
+        return Course(found, history, done + 1, ~moves)
 
     nothing = Posterior(jnp.zeros((), dtype), probs, jnp.zeros_like(model.transition))
-    first = Course(nothing, jnp.zeros(most, dtype), -jnp.asarray(warming, jnp.int32), jnp.bool(False))
+    first = Course(nothing, jnp.zeros(most, dtype), jnp.int32(0), jnp.bool(False))
     return lax.while_loop(lambda course: ~course.converged & (course.sweeps < allowed), advance, first)
 
 
