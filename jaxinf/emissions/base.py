@@ -14,6 +14,7 @@ from jaxtyping import Float
 from jaxinf._core.arguments import as_float, expect_shape
 from jaxinf._core.status import Check
 from jaxinf.emissions.rules import Fitted, Rules
+from jaxinf.learning.names import named_leaves
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import Prior
 
@@ -68,6 +69,11 @@ class Emission(abc.ABC):
     def shared_fields(self) -> tuple[str, ...]:
         """The fields that have no axis of states."""
         return ()
+
+    def state_parameters(self) -> list[Array]:
+        """The arrays that have an axis of states."""
+        shared, leaves = self.shared_fields(), named_leaves(self)
+        return [leaf for name, leaf in leaves.items() if name.rpartition(".")[2] not in shared]
 
     @abc.abstractmethod
     def parameter_checks(self) -> list[Check]:

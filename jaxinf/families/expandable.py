@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxinf._core.status import Check
+from jaxinf.emissions import Emission
 from jaxinf.emissions.rules import Rules
 from jaxinf.hmm import HMMSmoothed, derivatives
 from jaxinf.hmm.chain import Chain
@@ -177,7 +178,8 @@ class Expandable(abc.ABC):
 
     def state_parameters(self) -> Any:
         """The arrays whose rows tell the states apart. If none does, a fit tries `parted` too."""
-        return getattr(self, "emission", None)
+        emission = getattr(self, "emission", None)
+        return emission.state_parameters() if isinstance(emission, Emission) else emission
 
     def has_merged_states(self) -> Array:
         """Whether a fit that ends here should try `parted` too. It needs `states_can_merge`."""

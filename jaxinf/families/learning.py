@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinf._core.maths import select
-from jaxinf._core.members import rarely
-from jaxinf._core.status import Check, Status
+from jaxinf._core.status import Check
 from jaxinf.emissions import Emission
 from jaxinf.emissions.rules import Rules
 from jaxinf.families import verbs
@@ -19,9 +17,9 @@ from jaxinf.families.expandable import Expandable, Expectations, Series
 from jaxinf.learning.family import Family, Problem, Step
 from jaxinf.learning.names import named_leaves, part
 from jaxinf.learning.patterns import Patterns
-from jaxinf.learning.posing import with_patterns
 from jaxinf.learning.priors import Prior
 from jaxinf.learning.results import Fit
+from jaxinf.learning.second_start import are_alike, may_be_alike, with_second_start
 from jaxinf.learning.sequences import Sequences
 
 
@@ -36,9 +34,7 @@ class ExpandableFamily(Family):
     def for_data(self, model: Expandable, data: Sequences) -> Family:
         if model.states_can_merge:
             return ExpandableFamily(True)
-        leaves = jax.tree.leaves(model.as_arrays(data.dtype_with(model)).state_parameters())
-        known = [np.asarray(leaf) for leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
-        return ExpandableFamily(bool(leaves) and all(map(_has_equal_rows, known)))
+        return ExpandableFamily(may_be_alike(model.as_arrays(data.dtype_with(model)).state_parameters()))
 
     def prepared(self, model: Expandable, data: Sequences, dtype: np.dtype) -> Expandable:
         model = model.as_arrays(dtype)
@@ -92,23 +88,12 @@ class ExpandableFamily(Family):
         if not self.may_be_caught:
             return run(problem)
         given, rules = problem.model, rules_of(problem)._replace(priors={})
-        equal = [_has_equal_rows(leaf) for leaf in jax.tree.leaves(given.state_parameters())]
-        starts_alike = jnp.stack([*equal, self.stirred(problem, given)[1]]).all()
-        attempt = jax.jit(lambda start: run(with_patterns(problem, start)))
+        starts_alike = are_alike(given.state_parameters()) & self.stirred(problem, given)[1]
 
-        # A loop, so that the method is compiled once.
-        def advance(state: tuple[Array, Array, Fit]) -> tuple[Array, Array, Fit]:
-            _, is_second, first = state
-            fit = attempt(rarely(is_second, lambda: given.parted(problem.data, rules), given))
-            is_sound = fit.success | (fit.status == Status.MAX_ITERATIONS.value)
-            is_better = is_sound & (
-                (fit.objective > first.objective) | (first.status == Status.COLLAPSED.value)
-            )
-            is_caught = starts_alike | (fit.success & fit.model.has_merged_states())
-            return is_caught & ~is_second, jnp.bool(True), select(~is_second | is_better, fit, first)
+        def is_caught(fit: Fit) -> Array:
+            return starts_alike | (fit.success & fit.model.has_merged_states())
 
-        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(attempt, given))
-        return lax.while_loop(lambda state: state[0], advance, (jnp.bool(True), jnp.bool(False), blank))[2]
+        return with_second_start(problem, run, is_caught, lambda: given.parted(problem.data, rules))
 
     def stirred(self, problem: Problem, model: Expandable) -> tuple[Expandable, Array]:
         return model.stirred(problem.data, rules_of(problem))
@@ -131,11 +116,6 @@ def expected(
     value, totals = jax.tree.map(lambda *parts: jnp.stack(parts).sum(0), *sums)
     rows = [jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), own.rows) for _, own in found]
     return value, Expectations(totals, jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows))
-
-
-def _has_equal_rows(leaf: Any) -> Any:
-    rows = leaf if leaf.ndim else leaf[None]
-    return (rows == rows[:1]).all()
 
 
 def _owner(model: Expandable, name: str) -> tuple[Emission | None, str]:

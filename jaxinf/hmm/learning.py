@@ -1,8 +1,10 @@
 """The hidden Markov model as a family to fit. Each emission brings its own statistics and M-step."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -19,13 +21,32 @@ from jaxinf.learning.conjugate import divergence
 from jaxinf.learning.family import Family, Problem, Step, Variational
 from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.priors import Dirichlet, Prior
+from jaxinf.learning.results import Fit
+from jaxinf.learning.second_start import may_be_alike, with_second_start
 from jaxinf.learning.sequences import Sequences
 
 
+@dataclasses.dataclass(frozen=True)
 class HMMFamily(Family):
     """See `Family`."""
 
+    # With states alike. Stirring parts them by way of the initial distribution, unless that is stationary.
+    may_be_caught: bool = False
+
     em_gets_caught = True
+
+    def for_data(self, model: HMM, data: Sequences) -> Family:
+        if not isinstance(model.initial, Stationary):
+            return self
+        return HMMFamily(may_be_alike(as_model(model, data.dtype_with(model)).emission.state_parameters()))
+
+    def with_distinct_states(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
+        if not self.may_be_caught:
+            return run(problem)
+        starts_alike = self.stirred(problem, problem.model)[1]
+        return with_second_start(
+            problem, run, lambda _: starts_alike, lambda: self.initialized(problem, jax.random.key(0))
+        )
 
     def prepared(self, model: HMM, data: Sequences, dtype: np.dtype) -> HMM:
         model = as_model(model, dtype)

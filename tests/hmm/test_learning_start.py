@@ -69,3 +69,11 @@ def test_symbols_are_grouped_by_their_neighbours_and_none_is_ruled_out():
     favourites = np.sort(np.argsort(first)[:, -2:])
     assert sorted(favourites.tolist()) == [[0, 3], [1, 4], [2, 5]]
     assert first.min() > 0.01 and (first != second).any()
+
+
+def test_a_stationary_chain_whose_states_start_alike_finds_both():
+    series = 3.0 * (np.arange(120) // 6 % 2) + np.random.default_rng(0).normal(size=120)
+    start = ji.HMM(ji.Stationary(), [[0.9, 0.1], [0.1, 0.9]], ji.emissions.Normal([1.0, 1.0], [1.0, 1.0]))
+    fit = ji.fit(start, series)
+    assert fit.success
+    np.testing.assert_allclose(np.sort(fit.model.emission.means), [0, 3], atol=0.4)

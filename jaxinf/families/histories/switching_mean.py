@@ -134,8 +134,16 @@ class SwitchingMeanHMM(Expandable):
             Check(jnp.isfinite(self.means), status, "means holds a NaN or infinite value"),
             Check(jnp.isfinite(self.coefficients), status, "coefficients holds a NaN or infinite value"),
             Check(is_positive, status, "variances holds a value that is not positive and finite"),
-            *([] if observations is None else self._without_lags().observation_checks(observations)),
+            *([] if observations is None else self._observation_checks(observations)),
         ]
+
+    def _observation_checks(self, observations: Array) -> list[Check]:
+        order = self._regression.order
+        is_short = jnp.sum(~jnp.isnan(observations)) <= order
+        has_window = is_short | windows_of(observations, order).is_whole.any()
+        message = f"observations has no step after {order} observed ones, so there is nothing to explain"
+        own = Check(has_window, Status.INVALID_OBSERVATIONS, message)
+        return [*self._without_lags().observation_checks(observations), own]
 
     def forecast_checks(self, observations: Array) -> list[Check]:
         order = self._regression.order
