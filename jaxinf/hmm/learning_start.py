@@ -31,13 +31,17 @@ _SEGMENT_SPREAD = 0.25
 _COMPARED_STEPS = 16
 
 
-def initialized(model: HMM, data: Sequences, rules: Rules, key: Array) -> HMM:
-    """The start. A left-to-right chain has its states in the order of time, and so cuts each sequence."""
+def initialized(model: HMM, data: Sequences, rules: Rules, key: Array, within: Any = True) -> HMM:
+    """The start. A left-to-right chain has its states in the order of time, and so cuts each sequence.
+
+    If it begins again after each row at which `within` is false, it cuts each such episode.
+    """
     rows, states, of_emission = all_rows(data), states_of(model), rules.under("emission")
     seen = (~jnp.isnan(rows).all(1)).astype(rows.dtype)
     feature_key, cluster_key, segment_key, emission_key, move_key = jax.random.split(key, 5)
     is_ordered, emission = _is_left_to_right(model), model.emission
-    weights = _segments(by_group(seen, data), states, segment_key) * seen[:, None]
+    places = map(_places, by_group(seen, data), by_group(jnp.broadcast_to(within, seen.shape), data))
+    weights = _segments(jnp.concatenate(list(places)), states, segment_key) * seen[:, None]
 
     @jax.jit
     def seeded(weights: Array) -> Emission:
@@ -100,12 +104,19 @@ def _is_left_to_right(model: HMM) -> Array:
     return ~(allowed & ahead.T).any() & (allowed & ahead).any(1)[:-1].all() & (len(allowed) > 1)
 
 
-def _segments(seen: list[Array], states: int, key: Array) -> Float[Array, "row state"]:
-    """Each sequence's observed steps, dealt to the states in runs of similar length."""
-    dtype = seen[0].dtype
+def _places(seen: Array, within: Array) -> Float[Array, " row"]:
+    """For each step of a group, the share of its episode's observed steps that have passed."""
+    count = seen.cumsum(1)
+    start = lax.cummax(jnp.where(within, 0, count), 1)
+    end = lax.cummin(jnp.where(within, count[:, -1:], count), 1, reverse=True)
+    return divide_or_zero(count - start - 0.5, end - start).ravel()
+
+
+def _segments(places: Array, states: int, key: Array) -> Float[Array, "row state"]:
+    """The steps, dealt to the states in runs of similar length."""
+    dtype = places.dtype
     edges = jnp.cumsum(jnp.exp(_SEGMENT_SPREAD * jax.random.normal(key, (states,), dtype)))
-    places = [divide_or_zero(s.cumsum(1) - 0.5, s.sum(1, keepdims=True)).ravel() for s in seen]
-    labels = (jnp.concatenate(places)[:, None] * edges[-1] >= edges[None, :-1]).sum(1, dtype=jnp.int32)
+    labels = (places[:, None] * edges[-1] >= edges[None, :-1]).sum(1, dtype=jnp.int32)
     return jax.nn.one_hot(labels, states, dtype=dtype)
 
 

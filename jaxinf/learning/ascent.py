@@ -53,6 +53,7 @@ class _State(NamedTuple):
     inflated: Array  # and when variances last grew by themselves
     barren: Array  # the climbs in a row that gained nothing
     escaped: Array  # whether one of those was an escape
+    searches: Array  # whether L-BFGS climbs: there is no other optimiser, or it has ceased to gain
     status: Array
 
 
@@ -94,6 +95,7 @@ class _Stages:
             best.value,
             zero,
             no,
+            jnp.bool(self.descender is None),
             running,
         )
 
@@ -154,10 +156,14 @@ class _Stages:
         is_near |= (barren > 0) & (shape.promise <= 4 * jnp.minimum(level, excused))
         is_doubtful = shape.escape.any() & ~escaped
         escapes = is_doubtful & (is_near | (barren > 0))
-        patience = 2 if self.descender is None else self.descender.MOST_BARREN
+        # First-order steps stall in a narrow valley, which scales alone do not show. L-BFGS has the last word.
+        patience = 2 if self.descender is None else jnp.where(state.searches, 2, self.descender.MOST_BARREN)
+        is_stuck = (barren > patience) & ~is_doubtful
+        hands_over = ~state.searches & jnp.where(is_near & ~is_doubtful, not self.surveyor.is_full, is_stuck)
         status = _first(
+            (hands_over, Status.MAX_ITERATIONS),
             (is_near & ~is_doubtful, Status.SUCCESS),
-            ((barren > patience) & ~is_doubtful, Status.NO_ASCENT),
+            (is_stuck, Status.NO_ASCENT),
             otherwise=Status.MAX_ITERATIONS,
         )
         search = self.searcher.begin(shape, best, escapes)
@@ -167,14 +173,16 @@ class _Stages:
             shape=shape,
             search=search,
             anchor=best.value,
-            barren=barren,
+            barren=jnp.where(hands_over, 0, barren),
             escaped=escaped | escapes,
+            searches=state.searches | hands_over,
             status=status,
         )
         if self.descender is None:
             return state
         descent = self.descender.begin(state.descent, shape, best, state.free)
-        return select(escapes, state, state._replace(phase=jnp.int32(DESCEND), descent=descent))
+        descending = state._replace(phase=jnp.int32(DESCEND), descent=descent)
+        return select(escapes | state.searches, state, descending)
 
     def searched(self, state: _State, found: Point) -> _State:
         arguments = state.shape, state.best, found, self._noise(state), self.tolerance

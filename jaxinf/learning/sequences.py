@@ -50,7 +50,8 @@ class Sequences:
     groups: tuple[Group, ...]
     has_precision: bool = static()  # false for lists and integers, which follow the model's dtype
     places: Any  # of each given sequence among those of the groups; None if they came packed
-    labels: tuple[int, ...] | None = static()  # in the order of the groups
+    given_labels: tuple[int, ...] | None = static()
+    packed_labels: tuple[int, ...] | None = static()  # in the order of the groups
 
     def __init__(
         self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None, labels: Any = None
@@ -72,18 +73,25 @@ class Sequences:
         )
         order = np.concatenate(grouped)
         places = np.argsort(order).astype(np.int32)
-        labels = None if labels is None else tuple(_as_labels(labels, len(series))[order].tolist())
-        self.__dict__.update(groups=groups, has_precision=has_precision, places=places, labels=labels)
+        given = None if labels is None else tuple(_as_labels(labels, len(series)).tolist())
+        self.__dict__.update(groups=groups, has_precision=has_precision, places=places)
+        self.__dict__.update(given_labels=given, packed_labels=given and tuple(given[i] for i in order))
 
     @classmethod
     def of(cls, groups: Iterable[Group]) -> "Sequences":
         """Sequences that are packed already."""
         packed = object.__new__(cls)
-        packed.__dict__.update(groups=tuple(groups), has_precision=True, places=None, labels=None)
+        packed.__dict__.update(groups=tuple(groups), has_precision=True, places=None)
+        packed.__dict__.update(given_labels=None, packed_labels=None)
         return packed
 
     def __len__(self) -> int:
         return sum(len(group.observations) for group in self.groups)
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The class of each sequence, in the order given."""
+        return None if self.given_labels is None else np.array(self.given_labels)
 
     @property
     def longest(self) -> int:
@@ -159,7 +167,10 @@ def _as_labels(labels: Any, count: int) -> np.ndarray:
     labels = np.asarray(labels)
     expect_shape(labels, "labels", (count,), f"there are {count} sequences")
     if labels.dtype.kind not in "biu":
-        raise ValueError(f"labels has dtype {labels.dtype}: expected integers")
+        raise ValueError(
+            f"labels has dtype {labels.dtype}: expected integers, as from"
+            " `names, labels = numpy.unique(labels, return_inverse=True)`"
+        )
     return labels.astype(int)
 
 

@@ -77,6 +77,10 @@ def test_discriminative_training_beats_maximum_likelihood_on_held_out_data():
     assert likely.log_likelihood > trained.log_likelihood
 
 
+def test_labels_are_read_back_in_the_order_given():
+    assert ji.Sequences([[0], [0, 1, 1], [1, 0]], labels=[0, 1, 2]).labels.tolist() == [0, 1, 2]
+
+
 def test_separable_classes_keep_their_maximum_likelihood_fit():
     data, _ = wandering(0, 200, 60)
     likely, trained = (ji.fit(START, data, fixed="initial", method=m) for m in (None, ji.Discriminative()))

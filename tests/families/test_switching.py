@@ -118,6 +118,18 @@ def test_em_never_falls_and_recovers_simulated_parameters(restart):
         assert_allclose(fit.model.models[0].initial, [0.9, 0.1], atol=0.05)
 
 
+def test_a_start_finds_each_models_stretches_and_the_order_within_episodes():
+    free = ji.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], Normal([0.0, 3], [1.0, 1]))
+    ordered = ji.HMM([1.0, 0], [[0.8, 0.2], [0, 1]], Normal([12.0, 8], [1.0, 1]))
+    model = ji.SwitchingHMM([0.5, 0.5], [[0.95, 0.05], [0.05, 0.95]], [free, ordered], restart=True)
+    means = np.tile(np.repeat([0, 3, 0, 12, 8], [8, 6, 8, 10, 10]), 8)
+    series = means + np.random.default_rng(0).normal(size=len(means))
+    for seed in range(4):
+        start = ji.initialize(model, series, key=jax.random.key(seed))
+        low, high = (own.emission.means for own in start.models)
+        assert low.max() < high[1] < high[0] - 2
+
+
 def test_an_invalid_model_is_named():
     model = drawn(0, True)
     negative = ji.HMM(np.ones(1), np.ones((1, 1)), Poisson(-np.ones(1)))

@@ -223,6 +223,12 @@ def test_variational_bayes_refuses_a_derivative():
         jax.eval_shape(jax.grad(bound), 1.0)
 
 
+def test_lbfgs_finishes_for_an_optimiser_that_stalls():
+    fit = ji.fit(plain_start(), SAMPLE, method=ji.Gradient(optax.set_to_zero()))
+    assert fit.success
+    assert_allclose(fit.log_likelihood, -len(SAMPLE) / 2 * np.log(2 * np.pi * np.e * SAMPLE.var()), rtol=1e-6)
+
+
 def test_an_optax_optimiser_converges_from_far_with_steps_that_are_too_long():
     fit = ji.fit(plain_start(1e-6), SAMPLE * 100, method=ji.Gradient(optax.sgd(30.0, momentum=0.5)))
     assert fit.success

@@ -83,8 +83,8 @@ def fit(
     problem = dataclasses.replace(problem, data=labelled(problem.data, labels, weight))
     result = front.fit(classifier, problem, front.Options.of(method.method, key, 0, progress, False))
     found = classify(result.model, data)
-    given = jnp.asarray(np.concatenate(labels))[data.places]
-    return dataclasses.replace(result, log_likelihood=_joint(found.log_probs, found.log_likelihood, given))
+    joint = _joint(found.log_probs, found.log_likelihood, data.labels)
+    return dataclasses.replace(result, log_likelihood=joint)
 
 
 def initialize(
@@ -106,7 +106,7 @@ def _posed(
     classes = len(as_members(classifier.models, (object,), "a model"))
     if data.labels is None:
         raise ValueError("an HMMClassifier learns from jaxinf.Sequences(observations, labels=...)")
-    labels = np.array(data.labels)
+    labels = np.array(data.packed_labels)
     if (strays := labels[(labels < 0) | (labels >= classes)]).size:
         raise ValueError(
             f"labels holds {strays[0]}, but the {classes} classes are numbered 0 to {classes - 1}"

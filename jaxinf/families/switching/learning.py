@@ -1,6 +1,7 @@
 """The M-step and the starts of a switching model, from those of the HMMs that it is made of."""
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from jaxinf.learning.sequences import Group, Sequences
 
 # A start tells the models apart by the level, spread and roughness of windows this many steps long.
 _WINDOW = 9
+# Which of the three a candidate heeds. One that does not tell the models apart can drown one that does.
+_VIEWS = np.array([[1, 0, 0], [1, 1, 1], [0, 1, 1]], bool)
 
 
 def fitted(chains: Switched, value: Array, expectations: Expectations, data: Sequences, rules: Rules) -> Step:
@@ -38,14 +41,33 @@ def fitted(chains: Switched, value: Array, expectations: Expectations, data: Seq
     return Step(value, Switched(switch.next[0], [own.next[0] for own in steps]), unvisited, collapsed)
 
 
-def initialized(chains: Switched, data: Sequences, rules: Rules, key: Array) -> Switched:
-    """A start in which each model has a cluster of like stretches of time. The key says which."""
+def initialized(
+    chains: Switched, data: Sequences, rules: Rules, key: Array, restart: bool, score: Callable[[Switched], Array]
+) -> Switched:
+    """The candidate with the best score. Each view gives two, in which the models take different clusters."""
+
+    def scored(index: Array) -> tuple[Array, Switched]:
+        view = jnp.asarray(_VIEWS)[index // 2]
+        start = _candidate(chains, data, rules, jax.random.fold_in(key, index // 2), restart, view, index % 2)
+        return score(start), start
+
+    scores, starts = lax.map(scored, jnp.arange(2 * len(_VIEWS), dtype=jnp.int32))
+    best = jnp.where(jnp.isnan(scores), -jnp.inf, scores).argmax()
+    return jax.tree.map(lambda leaf: leaf[best], starts)  # type: ignore[no-any-return]
+
+
+def _candidate(
+    chains: Switched, data: Sequences, rules: Rules, key: Array, restart: bool, view: Array, turn: Array
+) -> Switched:
+    """A start in which each model has a cluster of like stretches of time. The key and the turn say which."""
     count, rows = len(chains.models), all_rows(data)
     cluster_key, order_key, *keys = jax.random.split(key, count + 2)
     seen = (~jnp.isnan(rows).all(1)).astype(rows.dtype)
     features = jnp.concatenate([lax.collapse(_local(group.observations), 0, 2) for group in data.groups])
-    labels = clustered(features, seen, count, 0.0, cluster_key) * seen[:, None]
-    labels = jax.random.permutation(order_key, labels, 1)
+    features = jnp.where(jnp.repeat(view, rows.shape[1])[None], features, jnp.nan)
+    episodes = jax.random.permutation(order_key, clustered(features, seen, count, 0.0, cluster_key), 1)
+    episodes = jnp.roll(episodes, turn, 1)
+    labels = episodes * seen[:, None]
 
     models, tables = [], by_group(labels, data)
     for m, (model, own) in enumerate(zip(chains.models, _of_models(chains, rules), strict=True)):
@@ -54,7 +76,8 @@ def initialized(chains: Switched, data: Sequences, rules: Rules, key: Array) -> 
             Group(jnp.where((table[..., m, None] > 0.5) | is_empty, group.observations, jnp.nan), None)
             for group, table in zip(data.groups, tables, strict=True)
         )
-        models.append(learning_start.initialized(model, stretches, own, keys[m]))
+        within = (episodes[:, m] > 0.5) | is_empty | (not restart)
+        models.append(learning_start.initialized(model, stretches, own, keys[m], within))
     moves = sum(
         (einsum("sti,stj->ij", table[:, :-1], table[:, 1:]) for table in tables), jnp.ones((), rows.dtype)
     )

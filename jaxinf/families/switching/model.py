@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxinf import hmm
 from jaxinf._core.records import record, static
@@ -15,6 +15,7 @@ from jaxinf._core.status import Check
 from jaxinf.emissions import Evidence, LogLikelihoods
 from jaxinf.emissions.rules import Rules, prefixed
 from jaxinf.families.expandable import Expandable, Expectations, Series
+from jaxinf.families.learning import expected
 from jaxinf.families.members import as_members, named, naming
 from jaxinf.families.switching import learning
 from jaxinf.families.switching.layouts import Concurrent, Layout, Restarting, Switched
@@ -33,6 +34,7 @@ from jaxinf.learning.priors import Prior
 from jaxinf.learning.sequences import Sequences
 
 MOST_JOINT_STATES = 2**16
+_TRIAL_STEPS = 20
 
 
 @record
@@ -190,7 +192,15 @@ class SwitchingHMM(Expandable):
         return step._replace(next=self._with(step.next))
 
     def initialized(self, data: Sequences, rules: Rules, key: Array) -> "SwitchingHMM":
-        return self._with(learning.initialized(self._chains, data, rules, key))
+        def advance(model: SwitchingHMM, _: None) -> tuple[SwitchingHMM, Array]:
+            step = model.fitted(*expected(model.expected, data), data, rules)
+            return step.next, jnp.where(step.collapsed.any(), jnp.nan, step.objective)
+
+        def score(chains: Switched) -> Array:
+            # Steps beside a switch blur a start, so its own likelihood says little of where EM will go.
+            return lax.scan(advance, self._with(chains), length=_TRIAL_STEPS)[1][-1]
+
+        return self._with(learning.initialized(self._chains, data, rules, key, self.restart, score))
 
     def state_parameters(self) -> Any:
         return [model.emission for model in self.models]
