@@ -156,7 +156,7 @@ class _Stages:
         is_near |= (barren > 0) & (shape.promise <= 4 * jnp.minimum(level, excused))
         is_doubtful = shape.escape.any() & ~escaped
         escapes = is_doubtful & (is_near | (barren > 0))
-        # First-order steps stall in a narrow valley, which scales alone do not show. L-BFGS has the last word.
+        # First-order steps stall in a narrow valley, which scales alone do not show. L-BFGS goes on.
         patience = 2 if self.descender is None else jnp.where(state.searches, 2, self.descender.MOST_BARREN)
         is_stuck = (barren > patience) & ~is_doubtful
         hands_over = ~state.searches & jnp.where(is_near & ~is_doubtful, not self.surveyor.is_full, is_stuck)

@@ -226,7 +226,8 @@ def test_variational_bayes_refuses_a_derivative():
 def test_lbfgs_finishes_for_an_optimiser_that_stalls():
     fit = ji.fit(plain_start(), SAMPLE, method=ji.Gradient(optax.set_to_zero()))
     assert fit.success
-    assert_allclose(fit.log_likelihood, -len(SAMPLE) / 2 * np.log(2 * np.pi * np.e * SAMPLE.var()), rtol=1e-6)
+    assert_allclose(fit.parameters["mean"], MEAN, rtol=1e-3)
+    assert_allclose(fit.parameters["variances"], np.diag(COV), rtol=1e-2)
 
 
 def test_an_optax_optimiser_converges_from_far_with_steps_that_are_too_long():

@@ -42,7 +42,12 @@ def fitted(chains: Switched, value: Array, expectations: Expectations, data: Seq
 
 
 def initialized(
-    chains: Switched, data: Sequences, rules: Rules, key: Array, restart: bool, score: Callable[[Switched], Array]
+    chains: Switched,
+    data: Sequences,
+    rules: Rules,
+    key: Array,
+    restart: bool,
+    score: Callable[[Switched], Array],
 ) -> Switched:
     """The candidate with the best score. Each view gives two, in which the models take different clusters."""
 

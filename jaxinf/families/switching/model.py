@@ -194,7 +194,7 @@ class SwitchingHMM(Expandable):
     def initialized(self, data: Sequences, rules: Rules, key: Array) -> "SwitchingHMM":
         def advance(model: SwitchingHMM, _: None) -> tuple[SwitchingHMM, Array]:
             step = model.fitted(*expected(model.expected, data), data, rules)
-            return step.next, jnp.where(step.collapsed.any(), jnp.nan, step.objective)
+            return step.next, jnp.where(jnp.asarray(step.collapsed).any(), jnp.nan, step.objective)
 
         def score(chains: Switched) -> Array:
             # Steps beside a switch blur a start, so its own likelihood says little of where EM will go.
