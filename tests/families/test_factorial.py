@@ -85,10 +85,14 @@ def test_exact_inference_and_its_gradient_agree_with_enumeration(zeros):
     assert_allclose(along(slope, direction), (ahead - logsumexp(log)) / 1e-9, rtol=1e-5)
 
 
-@jax.jit
 def approximate(model, tolerance):
+    return approximate_on(SERIES, model, tolerance)
+
+
+@jax.jit
+def approximate_on(series, model, tolerance):
     def smoothed(model):
-        found = ji.smooth(model, SERIES, method=ji.MeanField(tolerance=tolerance))
+        found = ji.smooth(model, series, method=ji.MeanField(tolerance=tolerance))
         return found.lower_bound, found
 
     return jax.grad(smoothed, has_aux=True)(model)[::-1]
@@ -142,7 +146,9 @@ def test_mean_field_finds_what_needs_two_chains_to_change_at_once():
 def test_mean_field_leaves_the_saddle_between_two_equal_explanations():
     even = ji.FactorialHMM(np.full((3, 2), 0.5), np.full((3, 2, 2), 0.5), None)
     model = with_means(even, [[[-5, -5], [5, 5]]] * 2 + [[[0, 0], [0, 0]]], 0.1)
-    assert approximate(model, 0.0)[0].lower_bound > enumerated(model)[1].max()
+    # Five zeros are seen in three steps, each of which commits two chains.
+    best = -2.5 * np.log(2 * np.pi * 0.1) - 6 * np.log(2)
+    assert_allclose(approximate_on(0 * SERIES, model, 0.0)[0].lower_bound, best, rtol=1e-12)
 
 
 def test_float32_loses_nothing_to_a_level_or_to_a_remote_state():
