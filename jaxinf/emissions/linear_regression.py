@@ -1,6 +1,6 @@
 """Normal observations whose mean is linear in the inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -28,6 +28,9 @@ from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import InverseWishart, NormalInverseWishart, Prior
 from jaxinf.learning.regression import side_by_side
 from jaxinf.linear.compensated import excess
+
+# Up to here a product of single columns is written out, so that it needs no table of them.
+_MOST_FUSED_COLUMNS = 8
 
 
 @record
@@ -95,26 +98,40 @@ class LinearRegression(Regression):
         return is_partial(jnp.isnan(self.parted(rows)[0])).any()
 
     def evidence(self, observations: Array) -> Evidence:
-        origin, missing, size = _origin(observations), jnp.isnan(observations), self.covs.shape[1]
-        whiten, peaks = whitening(self.covs)
-        matrix = einsum("kij,kjc->cik", whiten, self._to_residuals())
+        origin, missing = origin_of(observations), jnp.isnan(observations)
+        log = self.log_densities([jnp.where(missing, 0, observations - origin[None]).T], origin)
+        log = jnp.where(missing[:, :1], 0, log)
+        return self.with_partial_steps(log, self.parted(missing)[0], lambda: observations)
+
+    def log_densities(
+        self, blocks: list[Float[Array, "_ time"]], origin: Float[Array, " column"]
+    ) -> Float[Array, "time state"]:
+        """Of rows without gaps, measured from `origin` and given as blocks of columns."""
+        size, (whiten, peaks) = self.covs.shape[1], whitening(self.covs)
+        matrix = lax.collapse(einsum("kij,kjc->ikc", whiten, self._to_residuals()), 0, 2)
         offsets = einsum("kij,kj->ik", whiten, self.offsets(origin))
-        # One product serves all states and coordinates.
-        rows = jnp.where(missing, 0, observations - origin[None])
-        whitened = einsum("tc,cn->tn", rows, lax.collapse(matrix, 1)) - offsets.reshape(1, -1)
-        distances = reduce(jnp.add, (z * z for z in jnp.split(whitened, size, 1)))
-        log = jnp.where(missing[:, :1], 0, peaks[None] - distances / 2)
-        if size == 1:
+        if len(blocks) == len(origin) <= _MOST_FUSED_COLUMNS:
+            products = reduce(jnp.add, (matrix[:, i, None] * column for i, column in enumerate(blocks)))
+        else:
+            # One product serves all states and coordinates.
+            products = einsum("nc,ct->nt", matrix, jnp.concatenate(blocks))
+        distances = reduce(jnp.add, (z * z for z in jnp.split(products - offsets.reshape(-1, 1), size)))
+        return (peaks[:, None] - distances / 2).T
+
+    def with_partial_steps(self, log: Array, missing: Array, rows: Callable[[], Array]) -> Evidence:
+        """The log-densities, mended where some coordinates are `missing`. Only then are the `rows` built."""
+        if self.covs.shape[1] == 1:
             return Evidence(log)
 
         def of_state(cov: Array, residuals: Array) -> Array:
             return _noise(cov[None]).with_gaps(residuals, jnp.zeros_like(residuals[:, :1]))[:, 0]
 
         def with_gaps() -> Array:
-            own = jax.vmap(of_state, out_axes=1)(self.covs, self._residuals(observations, origin))
-            return jnp.where(is_partial(self.parted(missing)[0])[:, None], own, log)
+            table = rows()
+            own = jax.vmap(of_state, out_axes=1)(self.covs, self._residuals(table, origin_of(table)))
+            return jnp.where(is_partial(missing)[:, None], own, log)
 
-        return Evidence(rarely(self._has_partial_gaps(observations), with_gaps, log))
+        return Evidence(rarely(is_partial(missing).any(), with_gaps, log))
 
     def moments_at(self, inputs: Array) -> tuple[Array, Array]:
         means = (self.weights * inputs[None, None]).sum(2)
@@ -166,7 +183,7 @@ class LinearRegression(Regression):
             return moments._replace(scatter=moments.scatter + jnp.pad(spread, (count, 0)))
 
         def state_by_state() -> Moments:
-            residuals = self._residuals(observations, _origin(observations))
+            residuals = self._residuals(observations, origin_of(observations))
             return lax.map(of_state, (residuals, weights.T, self.covs))
 
         return rarely(has_gaps | ~is_precise, state_by_state, quick)
@@ -230,7 +247,7 @@ def regression_patterns(fields: Mapping[str, Array]) -> Patterns:
     )
 
 
-def _origin(rows: Array) -> Float[Array, " column"]:
+def origin_of(rows: Array) -> Float[Array, " column"]:
     """The point of the rows' range that is nearest zero. From there, no value is larger than it was."""
 
     def nearest() -> Array:

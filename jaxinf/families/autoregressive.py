@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import jax
@@ -15,8 +16,14 @@ from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Status
-from jaxinf.emissions import LinearRegression
-from jaxinf.emissions.linear_regression import as_covs, as_matrices, regression_checks, regression_patterns
+from jaxinf.emissions import Evidence, LinearRegression
+from jaxinf.emissions.linear_regression import (
+    as_covs,
+    as_matrices,
+    origin_of,
+    regression_checks,
+    regression_patterns,
+)
 from jaxinf.emissions.regression import joined
 from jaxinf.emissions.rules import Rules
 from jaxinf.families.driven import driven
@@ -128,12 +135,18 @@ class AutoregressiveHMM(DrivenChain):
 
     def _lags(self, observations: Array) -> Float[Array, "time lag"]:
         """The values before each step, newest first."""
-        order = self.coefficients.shape[1]
-        padded = jnp.pad(observations, ((order, 0), (0, 0)), constant_values=jnp.nan)
-        return jnp.concatenate([padded[order - lag : -lag] for lag in range(1, order + 1)], 1)
+        return jnp.concatenate(self._delayed(observations, jnp.nan, 0), 1)
+
+    def _delayed(self, values: Array, fill: Any, axis: int) -> list[Array]:
+        """The values one step before each, then two, and so on up to the order."""
+        order, steps = self.coefficients.shape[1], values.shape[axis]
+        widths = [(order * (i == axis), 0) for i in range(values.ndim)]
+        padded = jnp.pad(values, widths, constant_values=fill)
+        return [lax.slice_in_dim(padded, i, i + steps, axis=axis) for i in reversed(range(order))]
 
     def _is_predicted(self, observations: Array) -> Array:
-        return ~jnp.isnan(self._lags(observations)).any(1) & ~jnp.isnan(observations).all(1)
+        seen = ~jnp.isnan(observations)
+        return reduce(jnp.logical_and, self._delayed(seen.all(1), False, 0), seen.any(1))
 
     def _last_values(self, observations: Array) -> Float[Array, " lag"]:
         """The lags of the step after the last observation, in a series that goes on beyond it."""
@@ -146,6 +159,20 @@ class AutoregressiveHMM(DrivenChain):
         observations, inputs = series
         targets = jnp.where(self._is_predicted(observations)[:, None], observations, jnp.nan)
         return joined(targets, self._regressors(self._lags(observations), inputs))
+
+    def _evidence(self, series: Series) -> Evidence:
+        # Building the rows would take longer than all the arithmetic, so the lags stay views of one series.
+        (observations, inputs), emission = series, self._emission()
+        missing, is_predicted = jnp.isnan(observations), self._is_predicted(observations)[:, None]
+        level = origin_of(observations)
+        values = jnp.where(missing, 0, observations - level[None]).T
+        blocks = [values, *self._delayed(values, 0, 1)]
+        origins = [level] * len(blocks)
+        if inputs is not None and self.input_matrices is not None:
+            origins.append(origin_of(jnp.where(is_predicted, inputs, jnp.nan)))
+            blocks.append(jnp.where(is_predicted, inputs - origins[-1][None], 0).T)
+        log = jnp.where(is_predicted, emission.log_densities(blocks, jnp.concatenate(origins)), 0)
+        return emission.with_partial_steps(log, missing & is_predicted, lambda: self._rows(series))
 
     def _emission(self) -> LinearRegression:
         parts = [_by_row(name, part) for name, part in self._fields(*_SLOPES).items()]

@@ -14,7 +14,7 @@ from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.records import record
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check, Status
-from jaxinf.emissions import Emission
+from jaxinf.emissions import Emission, Evidence
 from jaxinf.emissions.probabilities import distribution_checks
 from jaxinf.emissions.regression import Regression, joined
 from jaxinf.emissions.rules import Rules, fitted_distributions, prefixed
@@ -107,11 +107,14 @@ class DrivenChain(Expandable):
     def _walk(self, key: Array, steps: int, inputs: Array | None) -> Array:
         return walk(key, initial_of(self._ordinary()), driven(self.transition).operator(inputs), steps)
 
+    def _evidence(self, series: Series) -> Evidence:
+        return self._emission().evidence(self._rows(series))
+
     def chain(self, series: Series) -> Chain:
         return Chain(
             initial_of(self._ordinary()),
             driven(self.transition).operator(driven(self.transition).unpadded(*series)),
-            self._emission().evidence(self._rows(series)),
+            self._evidence(series),
             length_of(series.observations),
             jnp.bool(True),
         )
