@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.loop import at, put
+from jaxinf._core.loop import put
 from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf.emissions import Evidence
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, length_of, reported
-from jaxinf.hmm.messages import messages
+from jaxinf.hmm.messages import both_messages, messages
 from jaxinf.hmm.model import HMM, initial_of
 from jaxinf.hmm.schedule import in_blocks, largest
 from jaxinf.hmm.transitions import Transition, as_operator
@@ -47,7 +47,7 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
             before, done, sums = carry
             log = model.emission.evidence(block).merged()
             weights, first, shift = _weights(kind, log, jnp.where(done == 0, prior, 0), offsets)
-            joint = messages(transition, weights, -done, select(done == 0, first, before), weighted=True)
+            joint = messages(transition, weights, -done, select(done == 0, first, before))
             term = _log_likelihood(joint.sum(1), shift, done + offsets < length)
             return (joint[-1], done + len(block), compensated_add(*sums, term)), None
 
@@ -60,7 +60,7 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
 def forward_pass(kind: Any, chain: Chain) -> tuple[Array, Any, Any]:
     """The log-likelihood, then the filtered probabilities and each step's weights in some kind of number."""
     weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
-    joint = messages(chain.operator.forward().map(kind.of), weights, jnp.int32(0), first, weighted=True)
+    joint = messages(chain.operator.forward().map(kind.of), weights, jnp.int32(0), first)
     total = joint.sum(1)
     value = reported(_log_likelihood(total, shift, chain.times < chain.length), chain.valid)
     return value, joint / total, weights
@@ -138,8 +138,7 @@ def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilte
     weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
     last, real = jnp.maximum(chain.length - 1, 0), chain.times < chain.length
     onward, backward = chain.operator.forward().map(kind.of), chain.operator.backward().map(kind.of)
-    forward = messages(onward, weights, jnp.int32(0), first, weighted=not keep_ahead)
-    back = messages(backward, weights, last, at(weights, last), reverse=True)
+    forward, back = both_messages(onward, backward, weights, first, last, weighted=not keep_ahead)
     ahead, joint = (forward, put(forward * weights, jnp.int32(0), first)) if keep_ahead else (None, forward)
     total, overlap = joint.sum(1), (joint * back).sum(1)
     counted = kind.of(real[:, None].astype(shift.dtype)) / overlap

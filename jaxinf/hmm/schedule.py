@@ -21,12 +21,16 @@ _KERNEL_STATES = 128
 _BLOCK_ENTRIES = 2**14
 # JAX 0.12 grants one kernel to a loop over long arrays only if its step is small: a plain vector this long.
 _SMALL_STEP = 16
+# So only JAX 0.10 gains from two recursions in one loop.
+_SHARES_LOOPS = jax.__version_info__ < (0, 11)
 # Any other loop is given its rows this many entries at a time. Otherwise a step costs 500 ns more.
 _KERNEL_ENTRIES = 2**12
 # On JAX 0.10 a kernel cannot hold a reduction of this many terms.
 KERNEL_TERMS = 4096
 # A loop whose tables are all smaller than that is one kernel up to this many states.
 SPARSE_KERNEL_STATES = 16 * _LONGEST_REDUCTION
+
+Recursion = tuple[Function, Any, Any]  # the step, the constants and the first carry
 
 
 def over_time(loop: Function, states: int, tables: Any = None) -> Function:
@@ -75,6 +79,30 @@ def scan_rows(step: Function, constants: Any, carry: Any, rows: Array, reverse: 
 
     direct = steps <= size or not _suits_kernel(states, constants) or entries == states <= _SMALL_STEP
     return (over_time(whole, states, constants) if direct else tuned(whole, by_block))(constants, carry, rows)
+
+
+def scan_both_ways(forward: Recursion, backward: Recursion, rows: Array) -> tuple[Array, Array]:
+    """`scan_rows` in each direction."""
+    steps, constants, carries = zip(forward, backward, strict=True)
+    if not _SHARES_LOOPS or rows.ndim != 2 or rows.shape[1] > _SMALL_STEP:
+        return scan_rows(*forward, rows), scan_rows(*backward, rows, True)
+
+    # A small step waits on the one before, and meanwhile the processor can take one in the other direction.
+    def run(constants: Any, carries: Any, rows: Array) -> tuple[Array, Array]:
+        def advance(done: Array, states: list[Any]) -> list[Any]:
+            found = []
+            for step, own, (carry, outputs), index in zip(
+                steps, constants, states, (done, len(rows) - 1 - done), strict=True
+            ):
+                carry, output = step(own, carry, at(rows, index), index)
+                found.append((carry, put(outputs, index, output)))
+            return found
+
+        first = [(carry, jnp.zeros_like(rows)) for carry in carries]
+        onward, back = lax.fori_loop(jnp.int32(0), jnp.int32(len(rows)), advance, first)
+        return onward[1], back[1]
+
+    return over_time(run, rows.shape[1], constants)(constants, carries, rows)  # type: ignore[no-any-return]
 
 
 def in_groups(function: Function, entries: int) -> Function:
