@@ -78,6 +78,9 @@ class Regression(Emission):
         residuals = values - einsum("tu,du->td", inputs, slopes)
         products = jax.vmap(jnp.outer)(residuals, inputs).reshape(len(inputs), -1)
         scores = jnp.concatenate([residuals, abs(residuals), products], 1)
+        # Lags hide a change of level from that score, so half of the keys look at the level alone.
+        by_level = jax.random.bernoulli(jax.random.fold_in(key, 1))
+        scores = jnp.where(by_level, jnp.pad(values, [(0, 0), (0, scores.shape[1] - size)]), scores)
         sums, counts = (
             reduce(jnp.add, (jnp.roll(x, shift - _WINDOW // 2, 0) for shift in range(_WINDOW)))
             for x in (scores, (~missing).astype(scores.dtype))

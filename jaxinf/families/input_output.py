@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.arguments import as_float
+from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.records import record
 from jaxinf._core.starts import Stationary
@@ -34,6 +35,8 @@ from jaxinf.learning.family import Step
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
 from jaxinf.learning.priors import Dirichlet, Prior
 from jaxinf.learning.sequences import Group, Sequences
+
+_CANDIDATES = 8  # for a start. They cluster by different features, and the likeliest is taken
 
 
 class DrivenChain(Expandable):
@@ -152,10 +155,17 @@ class DrivenChain(Expandable):
         return Step(value, fitted, unvisited, collapsed & jnp.isfinite(value))
 
     def initialized(self, data: Sequences, rules: Rules, key: Array) -> Self:
-        def start(model: HMM, rows: Sequences, rules: Rules) -> tuple[HMM, None]:
-            return learning_start.initialized(model, rows, rules, key), None
+        def candidate(key: Array, refines: Array) -> tuple[Self, Array]:
+            def start(model: HMM, rows: Sequences, rules: Rules) -> tuple[HMM, None]:
+                return learning_start.initialized(model, rows, rules, key, refines=refines), None
 
-        return self._as_ordinary(start, data, rules)[0]
+            model = self._as_ordinary(start, data, rules)[0]
+            return model, data.total(lambda group: group.map(lambda *one: model.log_likelihood(Series(*one))))
+
+        models, values = lax.map(
+            lambda own: candidate(*own), (jax.random.split(key, _CANDIDATES), np.arange(_CANDIDATES) < 2)
+        )
+        return at(models, jnp.nan_to_num(values, nan=-jnp.inf).argmax())  # type: ignore[no-any-return]
 
     def stirred(self, data: Sequences, rules: Rules) -> tuple[Self, Array]:
         return self._as_ordinary(learning_start.stirred, data, rules)

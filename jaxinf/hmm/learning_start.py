@@ -31,10 +31,13 @@ _SEGMENT_SPREAD = 0.25
 _COMPARED_STEPS = 16
 
 
-def initialized(model: HMM, data: Sequences, rules: Rules, key: Array, within: Any = True) -> HMM:
+def initialized(
+    model: HMM, data: Sequences, rules: Rules, key: Array, within: Any = True, refines: Array | bool = True
+) -> HMM:
     """The start. A left-to-right chain has its states in the order of time, and so cuts each sequence.
 
-    If it begins again after each row at which `within` is false, it cuts each such episode.
+    If it begins again after each row at which `within` is false, it cuts each such episode. `refines`
+    improves the clusters by a mixture, which can undo them if the emission sees earlier steps.
     """
     rows, states, of_emission = all_rows(data), states_of(model), rules.under("emission")
     seen = (~jnp.isnan(rows).all(1)).astype(rows.dtype)
@@ -55,7 +58,7 @@ def initialized(model: HMM, data: Sequences, rules: Rules, key: Array, within: A
         pooled = seeded(jnp.broadcast_to(seen[:, None], labels.shape))
         weights = jnp.where(is_ordered, weights, _matched(labels, pooled.expected(rows, of_emission)))
         emission = seeded(weights)
-    count = jnp.where(is_ordered, 0, _MIXTURE_STEPS)
+    count = jnp.where(is_ordered | jnp.logical_not(refines), 0, _MIXTURE_STEPS)
     emission, weights = _mixture(emission, weights, rows, seen, of_emission, count)
 
     parameters = chain_parameters(model)
