@@ -49,7 +49,8 @@ class Sequences:
 
     groups: tuple[Group, ...]
     has_precision: bool = static()  # false for lists and integers, which follow the model's dtype
-    places: Any  # of each given sequence among those of the groups; None if they came packed
+    # Of each given sequence among those of the groups; None if they came packed. `grad` refuses integers.
+    places: Any
     given_labels: tuple[int, ...] | None = static()
     packed_labels: tuple[int, ...] | None = static()  # in the order of the groups
 
@@ -72,7 +73,7 @@ class Sequences:
             for members in grouped
         )
         order = np.concatenate(grouped)
-        places = np.argsort(order).astype(np.int32)
+        places = np.argsort(order).astype(jax.dtypes.canonicalize_dtype(np.float64))
         given = None if labels is None else tuple(_as_labels(labels, len(series)).tolist())
         self.__dict__.update(groups=groups, has_precision=has_precision, places=places)
         self.__dict__.update(given_labels=given, packed_labels=given and tuple(given[i] for i in order))

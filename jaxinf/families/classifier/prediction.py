@@ -65,7 +65,8 @@ def classify(
 def _for_each(function: Any, data: Sequences, places: Any) -> Any:
     """`function(observations, inputs)` of the sequences at these places."""
     parts = [group.map(function) for group in data.groups]
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[... if places is None else places], *parts)
+    chosen = ... if places is None else jnp.asarray(places).astype(jnp.int32)
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[chosen], *parts)
 
 
 @jax.jit

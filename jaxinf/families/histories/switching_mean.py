@@ -122,7 +122,10 @@ class SwitchingMeanHMM(Expandable):
         self._moves.expect_inputs(inputs, len(self.means), self.means.dtype)
 
     def checks(self, observations: Array | None, inputs: Array | None) -> list[Check]:
-        found, status = list(self._moves.checks(inputs)), Status.INVALID_EMISSION
+        found, status = (
+            list(self._moves.checks(self._moves.unpadded(observations, inputs))),
+            Status.INVALID_EMISSION,
+        )
         if self._is_stationary:
             first = Matrix(self._first_matrix(inputs))
             found += [*first.checks(), uniqueness_check(first)]
@@ -164,7 +167,7 @@ class SwitchingMeanHMM(Expandable):
         order = self._regression.order
         log = self._regression.log_likelihoods(windows_of(series.observations, order))
         initial = jnp.pad(self._first_probs(series.inputs), (0, log.shape[1] - len(self.means)))
-        shift = Shift(self._moves.matrices(series.inputs), order + 1)
+        shift = Shift(self._moves.matrices(self._moves.unpadded(*series)), order + 1)
         operator = Varying(shift) if self._moves.varies else shift
         return Chain(initial, operator, Evidence(log), length_of(series.observations), jnp.bool(True))
 
