@@ -73,6 +73,11 @@ def batch_axes(batched: Any) -> Any:
     return jax.tree.map(lambda flag: 0 if flag else None, batched)
 
 
+def in_turn(function: Function) -> Function:
+    """Under `vmap`, a CPU takes the members in turn. Batched LAPACK calls side by side can deadlock."""
+    return tuned(function, function)
+
+
 def tuned(
     plain: Function,
     cpu: Function,

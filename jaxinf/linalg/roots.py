@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
-from jaxinf._core.kernel import Function, tuned
+from jaxinf._core.kernel import in_turn
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.rules import with_its_rule
@@ -40,9 +41,9 @@ def _row_sums(matrix: Array) -> Array:
     return einsum("ij,j->i", matrix, jnp.ones(matrix.shape[1], matrix.dtype))
 
 
-def _in_turn(function: Function) -> Function:
-    """Under `vmap`, a CPU takes the members in turn. Batched LAPACK calls can deadlock."""
-    return tuned(function, function)
+def thin_svd(rows: Float[Array, "m n"]) -> tuple[Array, Array, Array]:
+    """U, the singular values and Vᵀ."""
+    return in_turn(partial(jnp.linalg.svd, full_matrices=False))(rows)  # type: ignore[no-any-return]
 
 
 def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
@@ -55,7 +56,7 @@ def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
 
 @jax.custom_jvp
 def _compressed(rows: Array) -> Array:
-    return _in_turn(partial(jnp.linalg.qr, mode="r"))(rows)
+    return in_turn(partial(jnp.linalg.qr, mode="r"))(rows)
 
 
 @_compressed.defjvp
@@ -66,7 +67,7 @@ def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 @jax.custom_jvp
 def _decomposed(rows: Array) -> tuple[Array, Array]:
-    return tuple(_in_turn(jnp.linalg.qr)(rows))
+    return tuple(in_turn(jnp.linalg.qr)(rows))
 
 
 @_decomposed.defjvp
@@ -128,19 +129,32 @@ def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
     return jnp.where(is_gone[None], 0, columns.T * lengths[None]), is_pivot
 
 
+def _orthonormal(columns: Array) -> tuple[Array, Array]:
+    """Q and R⁻¹."""
+    basis, triangle = jnp.linalg.qr(columns)
+    return basis, solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
+
+
 @_marginalized.defjvp
 def _marginalized_rule(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
     rows, is_removed = primals
     rest, is_pivot = with_its_rule(_marginalized, rows, is_removed)
     units = jnp.where(is_pivot, divide_or_zero(1, column_lengths(rows)), 0)
 
+    # Rows of their own make the other columns independent, and keep them out of the projection.
+    constant, spare = lax.stop_gradient(rows), jnp.diag((~is_pivot).astype(rows.dtype))
+    basis, recipe = in_turn(_orthonormal)(jnp.concatenate([constant * units[None], spare]))
+
     def projected(rows: Array) -> Array:
-        # Rows of their own make the other columns independent, and keep them out of the projection.
-        spare = jnp.diag((~is_pivot).astype(rows.dtype))
-        with jax.default_matmul_precision("highest"):
-            basis = jnp.linalg.qr(jnp.concatenate([rows * units[None], spare]))[0][: len(rows)]
-        within = einsum("ki,ij->kj", basis, einsum("ki,kj->ij", basis, rows))
-        return jnp.where(is_removed[None], 0, rows - within)
+        moved = basis + jnp.pad(
+            einsum("ki,ij->kj", (rows - constant) * units[None], recipe), ((0, len(spare)), (0, 0))
+        )
+        # The gap is zero, so this series inverts 1 − gap with its first three derivatives.
+        gap = jnp.eye(len(spare), dtype=rows.dtype) - einsum("ki,kj->ij", moved, moved)
+        shares = einsum("ki,kj->ij", moved[: len(rows)], rows)
+        shares += einsum("ij,jk->ik", gap, shares)
+        shares += einsum("ij,jk->ik", gap, einsum("ij,jk->ik", gap, shares))
+        return jnp.where(is_removed[None], 0, rows - einsum("ki,ij->kj", moved[: len(rows)], shares))
 
     change = jax.jvp(projected, (rows,), (tangents[0],))[1]
     return (rest, is_pivot), (change, np.zeros(is_pivot.shape, jax.dtypes.float0))

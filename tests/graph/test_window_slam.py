@@ -27,12 +27,15 @@ def monte_carlo(first_estimates):
     def run(truth, data, start):
         window, poses = planar_slam(data, read, start=start, first_estimates=first_estimates)
         error = poses[-1].step_to(SE2(truth[-1]))
-        square = error @ jnp.linalg.solve(window.covariance({"poses": STEPS - 1}), error)
-        return square, window.null_space(), window.status
+        return error, window.covariance({"poses": STEPS - 1}), window.null_space(), window.status
 
-    squares, null, status = jax.jit(jax.vmap(run))(truth, data, np.append(np.full(RUNS, 1e-3), np.inf))
+    errors, covs, null, status = jax.jit(jax.vmap(run))(truth, data, np.append(np.full(RUNS, 1e-3), np.inf))
     assert not status.any()
-    return squares[:-1].mean(), null.dimension[:-1], null.dimension[-1]
+    return (
+        np.einsum("ri,rij,rj->", errors[:-1], np.linalg.inv(covs[:-1]), errors[:-1]) / RUNS,
+        null.dimension[:-1],
+        null.dimension[-1],
+    )
 
 
 def test_first_estimates_keep_the_covariance_honest(x64):
