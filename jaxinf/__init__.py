@@ -76,6 +76,7 @@ from jaxinf.nonlinear import (
     unrolled_least_squares,
 )
 from jaxinf.observed import VAR, MarkovChain
+from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
 from jaxinf.verbs import (
     begin,
     decode,
@@ -107,6 +108,7 @@ __all__ = [
     "CurveFit",
     "CustomTransition",
     "Dense",
+    "Density",
     "Diffuse",
     "Discriminative",
     "Dogleg",
@@ -121,6 +123,7 @@ __all__ = [
     "GaussianPrior",
     "GaussianSmoothed",
     "GemanMcClure",
+    "GeneralSSM",
     "Gradient",
     "Graduated",
     "HMMClassifier",
@@ -147,6 +150,8 @@ __all__ = [
     "MeanField",
     "MinibatchSolution",
     "Newton",
+    "NonlinearGaussian",
+    "NonlinearSSM",
     "Parameterized",
     "PosteriorSample",
     "Ridge",

@@ -4,12 +4,11 @@ from typing import Any
 
 from jax import Array
 
+from jaxinf.engines import family_of
 from jaxinf.families import classifier
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
-from jaxinf.learning.family import Family
 from jaxinf.learning.posing import posed
 from jaxinf.learning.sequences import as_sequences
-from jaxinf.verbs import engine_of
 
 
 def fit(
@@ -65,8 +64,8 @@ def fit(
         options = front.Options.of(
             Gradient() if method is None else method, key, restarts, progress, uncertainty
         )
-        return parameterized.fit(model, _family, data, (fixed, free, tied), prior, options)
-    problem = posed(_family(model).for_data(model, data), model, data, (fixed, free, tied), prior)
+        return parameterized.fit(model, family_of, data, (fixed, free, tied), prior, options)
+    problem = posed(family_of(model).for_data(model, data), model, data, (fixed, free, tied), prior)
     if method is None:
         method = EM() if problem.family.has_em(problem) else Gradient()
     return front.fit(model, problem, front.Options.of(method, key, restarts, progress, uncertainty))
@@ -93,8 +92,4 @@ def initialize(
     data = as_sequences(observations, inputs, mask)
     if isinstance(model, classifier.HMMClassifier):
         return classifier.initialize(model, data, (fixed, free, tied), key)
-    return front.initialize(model, posed(_family(model), model, data, (fixed, free, tied), None), key)
-
-
-def _family(model: Any) -> Family:
-    return engine_of(model).FAMILY
+    return front.initialize(model, posed(family_of(model), model, data, (fixed, free, tied), None), key)

@@ -1,53 +1,60 @@
-"""The verbs that every sequence model shares. Each hands a model to the engine for its type.
+"""The verbs that every sequence model shares. Each hands a model to its engine.
 
 All work under `jit`, `vmap` and differentiation. A wrong shape raises `ValueError`. So does an invalid value
 in a plain call; under a transformation it gives a `status` and NaN instead.
 """
 
-from types import ModuleType
 from typing import Any, overload
 
 from jax import Array
 
-from jaxinf import families, hmm, kalman
 from jaxinf._core.sample import Sample
+from jaxinf.engines import Model, family_of, verb
 from jaxinf.families import Expandable
 from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import Sequences, front
 from jaxinf.learning.sequences import as_sequences
-from jaxinf.observed import VAR, MarkovChain, chain, var
-
-Model = LinearGaussianSSM | HMM | Expandable | MarkovChain | VAR
-ENGINES: dict[type, ModuleType] = {
-    LinearGaussianSSM: kalman,
-    HMM: hmm,
-    Expandable: families,
-    MarkovChain: chain,
-    VAR: var,
-}
 
 
 @overload
 def filter(
-    model: LinearGaussianSSM, observations: Any, *, inputs: Any = ..., mask: Any = ..., method: Any = ...
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = ..., mask: Any = ...
 ) -> GaussianFiltered: ...
 @overload
 def filter(
     model: HMM | Expandable, observations: Any, *, inputs: Any = ..., mask: Any = ...
 ) -> HMMFiltered: ...
+@overload
 def filter(
-    model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
+    model: Model,
+    observations: Any,
+    *,
+    inputs: Any = ...,
+    mask: Any = ...,
+    method: Any = ...,
+    key: Array | None = ...,
+) -> Any: ...
+def filter(
+    model: Model,
+    observations: Any,
+    *,
+    inputs: Any = None,
+    mask: Any = None,
+    method: Any = None,
+    key: Array | None = None,
 ) -> Any:
     """The distribution of each state given the observations up to its step, and the log-likelihood.
 
     Args:
-        model: a `LinearGaussianSSM`, an `HMM` or one of its relatives.
+        model: any sequence model, such as a `LinearGaussianSSM`, an `HMM` or a `NonlinearSSM`.
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
         inputs: shape (time,) or (time, inputs), for a model that takes them. `inputs[t]` drives the
             move into step t, and emission t.
         mask: booleans of shape (time,) or of the observations' shape, false where a value is missing.
-        method: for a `LinearGaussianSSM`, `InformationFilter()` in place of the Kalman filter.
+        method: the algorithm, such as `Extended()` or `Particle(n)`. The default is exact where that is
+            possible.
+        key: a JAX random key, for a method that draws.
 
     Returns:
         A record with `log_likelihood` and `status`, and `mean` and `cov` or, for discrete states, `probs`.
@@ -60,11 +67,7 @@ def filter(
 
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.4 and 13.3.1.
     """
-    if method is not None:
-        return _by_method("filter", model, method)(
-            model, observations, method, mask=mask, **_inputs(model, inputs)
-        )
-    return _verb("filter", model)(model, observations, mask=mask, **_inputs(model, inputs))
+    return verb("filter", model, method, inputs, key)(model, observations, mask=mask)
 
 
 @overload
@@ -77,7 +80,7 @@ def smooth(
 ) -> HMMSmoothed: ...
 @overload
 def smooth(
-    model: Expandable,
+    model: Model,
     observations: Any,
     *,
     inputs: Any = ...,
@@ -85,6 +88,7 @@ def smooth(
     pairwise: bool = ...,
     lag: int | None = ...,
     method: Any = ...,
+    key: Array | None = ...,
 ) -> Any: ...
 def smooth(
     model: Model,
@@ -95,16 +99,16 @@ def smooth(
     pairwise: bool = False,
     lag: int | None = None,
     method: Any = None,
+    key: Array | None = None,
 ) -> Any:
     """The distribution of each state given all the observations, and the log-likelihood.
 
     Args:
-        model, observations, inputs, mask: as for `filter`.
+        model, observations, inputs, mask, method, key: as for `filter`.
         pairwise: for an `HMM`, whether to return the joint probabilities of neighbouring states, which take
             memory for time × states². A Gaussian model always returns its `lag_one_cov`.
         lag: if given, each state is conditioned on only this many later steps, and the result has the fields
             of `filter`; static under `jit`.
-        method: an approximation, for a model that has one.
 
     Returns:
         The fields that `filter` returns, with `lag_one_cov` or, for discrete states, `transition_counts`.
@@ -117,27 +121,29 @@ def smooth(
 
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.2 and 13.3.1.
     """
-    if method is not None:
-        if pairwise or lag is not None:
-            raise ValueError("method is given with pairwise or lag, which only exact smoothing has")
-        return _by_method("smooth", model, method)(
-            model, observations, method, mask=mask, **_inputs(model, inputs)
-        )
+    if method is not None and (pairwise or lag is not None):
+        raise ValueError("method is given with pairwise or lag, which only exact smoothing has")
     if lag is not None:
         if pairwise:
             raise ValueError("pairwise and lag are both given, but a fixed lag has no joint posterior")
-        return _verb("fixed_lag_smoother", model)(
-            model, observations, lag, mask=mask, **_inputs(model, inputs)
-        )
-    options = _inputs(model, inputs) | ({"pairwise": pairwise} if isinstance(model, HMM | Expandable) else {})
-    return _verb("smooth", model)(model, observations, mask=mask, **options)
+        return verb("fixed_lag_smoother", model, None, inputs, key)(model, observations, lag, mask=mask)
+    options = {"pairwise": True} if pairwise and isinstance(model, HMM | Expandable) else {}
+    return verb("smooth", model, method, inputs, key)(model, observations, mask=mask, **options)
 
 
-def log_likelihood(model: Model, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
+def log_likelihood(
+    model: Model,
+    observations: Any,
+    *,
+    inputs: Any = None,
+    mask: Any = None,
+    method: Any = None,
+    key: Array | None = None,
+) -> Array:
     """log p(observations), a scalar, without storing any state along the way.
 
     Args:
-        model, inputs, mask: as for `filter`.
+        model, inputs, mask, method, key: as for `filter`.
         observations: as for `filter`, or `Sequences`, whose log-likelihoods are added.
 
     Returns:
@@ -153,16 +159,18 @@ def log_likelihood(model: Model, observations: Any, *, inputs: Any = None, mask:
     """
     if isinstance(observations, Sequences):
         data = as_sequences(observations, inputs, mask)
-        return front.log_likelihood(engine_of(model).FAMILY.for_data(model, data), model, data)
-    return _verb("log_likelihood", model)(model, observations, mask=mask, **_inputs(model, inputs))
+        return front.log_likelihood(family_of(model, method).for_data(model, data), model, data)
+    return verb("log_likelihood", model, method, inputs, key)(model, observations, mask=mask)
 
 
-def decode(model: HMM | Expandable, observations: Any, *, inputs: Any = None, mask: Any = None) -> HMMPath:
+def decode(
+    model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
+) -> HMMPath:
     """The most probable sequence of discrete states, by the Viterbi algorithm.
 
     Args:
         model: an `HMM`, or one of its relatives.
-        observations, inputs, mask: as for `filter`.
+        observations, inputs, mask, method: as for `filter`.
 
     >>> import jaxinf as ji
     >>> model = ji.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ji.emissions.Poisson([1.0, 5.0]))
@@ -173,7 +181,7 @@ def decode(model: HMM | Expandable, observations: Any, *, inputs: Any = None, ma
     """
     if isinstance(model, LinearGaussianSSM):
         raise ValueError("model has no discrete states to decode: its most probable path is smooth(...).mean")
-    return _verb("decode", model)(model, observations, mask=mask, **_inputs(model, inputs))
+    return verb("decode", model, method, inputs)(model, observations, mask=mask)
 
 
 def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sample:
@@ -191,14 +199,23 @@ def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sampl
     >>> states.shape, observations.shape
     ((50, 1), (50, 1))
     """
-    return _verb("sample", model)(key, model, steps, **_inputs(model, inputs))
+    return verb("sample", model, None, inputs)(key, model, steps)
 
 
-def forecast(model: Model, observations: Any, steps: int, *, inputs: Any = None, mask: Any = None) -> Any:
+def forecast(
+    model: Model,
+    observations: Any,
+    steps: int,
+    *,
+    inputs: Any = None,
+    mask: Any = None,
+    method: Any = None,
+    key: Array | None = None,
+) -> Any:
     """The distribution of the states and observations at the `steps` steps after a series.
 
     Args:
-        model, observations, mask: as for `filter`.
+        model, observations, mask, method, key: as for `filter`.
         steps: how far to look ahead; static under `jit`.
         inputs: for the series and the steps after it. So must a `TimeVarying` parameter be.
 
@@ -206,7 +223,7 @@ def forecast(model: Model, observations: Any, steps: int, *, inputs: Any = None,
         A record with `observation_mean` and `observation_cov`, and `mean` and `cov` or, for discrete states,
         `probs`. Its `log_likelihood` is that of the series.
     """
-    return _verb("forecast", model)(model, observations, steps, mask=mask, **_inputs(model, inputs))
+    return verb("forecast", model, method, inputs, key)(model, observations, steps, mask=mask)
 
 
 def sample_posterior(
@@ -217,40 +234,42 @@ def sample_posterior(
     *,
     inputs: Any = None,
     mask: Any = None,
+    method: Any = None,
 ) -> Any:
     """Draw whole paths of states given the observations.
 
     Args:
         key: a JAX random key.
-        model, observations, inputs, mask: as for `filter`.
+        model, observations, inputs, mask, method: as for `filter`.
         draws: the number of paths, which become a first axis; static under `jit`. By default there is one.
 
     Returns:
         A record with `states`, `log_likelihood` and `status`.
     """
-    return _verb("sample_posterior", model)(
-        key, model, observations, draws, mask=mask, **_inputs(model, inputs)
-    )
+    return verb("sample_posterior", model, method, inputs)(key, model, observations, draws, mask=mask)
 
 
-def innovations(model: Model, observations: Any, *, inputs: Any = None, mask: Any = None) -> Any:
+def innovations(
+    model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
+) -> Any:
     """How each observation differs from its prediction, and each step's share of the log-likelihood.
 
     Args:
-        model: a `LinearGaussianSSM`.
-        observations, inputs, mask: as for `filter`.
+        model: a `LinearGaussianSSM` or a `NonlinearSSM`.
+        observations, inputs, mask, method: as for `filter`.
     """
-    return _verb("innovations", model)(model, observations, mask=mask, **_inputs(model, inputs))
+    return verb("innovations", model, method, inputs)(model, observations, mask=mask)
 
 
-def begin(model: Model, *, lag: int = 0) -> Any:
+def begin(model: Model, *, lag: int = 0, method: Any = None, key: Array | None = None) -> Any:
     """The belief about the first state, before anything is observed. `update` and `predict` carry it on.
 
     Args:
         model: as for `filter`, with constant parameters. Each later call may pass other values.
         lag: for fixed-lag smoothing, how many earlier states the belief covers too; static under `jit`.
+        method, key: as for `filter`. The belief keeps them.
     """
-    return _verb("begin", model)(model, lag=lag)
+    return verb("begin", model, method, None, key)(model, lag=lag)
 
 
 def update(model: Model, belief: Any, observation: Any, *, inputs: Any = None, mask: Any = None) -> Any:
@@ -261,7 +280,9 @@ def update(model: Model, belief: Any, observation: Any, *, inputs: Any = None, m
         belief: from `begin`, `predict` or `update`.
         observation, inputs, mask: as for `filter`, without the axis of time.
     """
-    return _verb("update", model)(model, belief, observation, mask=mask, **_inputs(model, inputs))
+    return verb("update", model, getattr(belief, "method", None), inputs)(
+        model, belief, observation, mask=mask
+    )
 
 
 def predict(model: Model, belief: Any, *, inputs: Any = None) -> Any:
@@ -271,35 +292,4 @@ def predict(model: Model, belief: Any, *, inputs: Any = None) -> Any:
         model, belief: as for `update`.
         inputs: those of the step that is entered.
     """
-    return _verb("predict", model)(model, belief, **_inputs(model, inputs))
-
-
-def engine_of(model: Any) -> ModuleType:
-    """The package that holds the verbs for a model's type."""
-    for kind, engine in ENGINES.items():
-        if isinstance(model, kind):
-            return engine
-    names = ", ".join(kind.__name__ for kind in ENGINES).replace(Expandable.__name__, "a relative of HMM")
-    raise ValueError(f"model is of type {type(model).__name__}: expected one of {names}")
-
-
-def _verb(name: str, model: Any) -> Any:
-    verb = getattr(engine_of(model), name, None)
-    if verb is None:
-        raise ValueError(f"model is of type {type(model).__name__}, which has no {name.replace('_', ' ')}")
-    return verb
-
-
-def _by_method(name: str, model: Any, method: Any) -> Any:
-    verb = getattr(engine_of(model), f"{name}_by_method", None)
-    if verb is None:
-        raise ValueError(
-            f"method is {method!r}, but there is only one way to {name} a {type(model).__name__}"
-        )
-    return verb
-
-
-def _inputs(model: Model, inputs: Any) -> dict[str, Any]:
-    if inputs is not None and isinstance(model, HMM):
-        raise ValueError("inputs is given, but an HMM takes none: see InputOutputHMM")
-    return {} if inputs is None else {"inputs": inputs}
+    return verb("predict", model, getattr(belief, "method", None), inputs)(model, belief)

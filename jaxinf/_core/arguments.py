@@ -97,6 +97,16 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return count
 
 
+def as_key(key: Any) -> Array:
+    """One typed random key, from one of either kind."""
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    if is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+        return key
+    if is_array and key.dtype == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key is {key!r}: expected one random key, such as jax.random.key(0)")
+
+
 def as_lag(lag: Any) -> int:
     """A lag as a Python integer."""
     return as_count(lag, "lag", least=0)

@@ -32,6 +32,7 @@ class Status(enum.IntEnum):
     DIVERGED = 7, "a step led to a point at which x or the residual is NaN or infinite: take shorter steps"
     TOO_COARSE = 8, "x lies too far from the origin for its dtype: subtract an origin, or use float64"
 
+    NONFINITE_MODEL = 9, "a function of the model, or its derivative, is NaN or infinite at a state reached"
     IMPOSSIBLE_OBSERVATIONS = 10, "the observations have probability zero under the model"
     OVERFLOW = 11, "a mean or a variance grew past the range of the dtype"
     NO_ASCENT = 12, "no part of the fit's step raises the objective, which may have no maximum"
@@ -76,6 +77,12 @@ class Status(enum.IntEnum):
     SINGULAR_COVARIANCE = 65, "cov is singular, and what is known exactly has no information form"
     INVALID_COORDINATES = 66, "a coordinate is out of range, or is named twice"
     FAINT_INFORMATION = 67, "a removed direction matters, but is too faint for the dtype to resolve"
+
+    # Failures of approximate inference, for which no argument is to blame.
+    VANISHED_WEIGHTS = 70, "every particle has weight zero at failed_step: use more, or a better proposal"
+
+
+_FIRST_APPROXIMATE = 70
 
 
 class InferenceError(RuntimeError):
@@ -128,7 +135,7 @@ def refuse_invalid(outputs: Any, status: Array, checks: Callable[[], Iterable[Ch
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((outputs, status))):
         return
-    if int(status) < Status.INVALID_INITIAL:
+    if not Status.INVALID_INITIAL <= int(status) < _FIRST_APPROXIMATE:
         return
     for check in checks():
         failed = np.argwhere(~np.asarray(check.holds))

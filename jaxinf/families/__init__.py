@@ -1,7 +1,6 @@
 """Relatives of the hidden Markov model. Each expands to a chain that the recursions of `hmm` then run on."""
 
 from jaxinf.families.expandable import Expandable
-from jaxinf.families.factorial import smooth_by_method
 from jaxinf.families.learning import FAMILY
 from jaxinf.families.verbs import (
     decode,
@@ -25,5 +24,4 @@ __all__ = [
     "sample",
     "sample_posterior",
     "smooth",
-    "smooth_by_method",
 ]

@@ -3,7 +3,7 @@
 from jaxinf.kalman.fixed_lag import fixed_lag_smoother
 from jaxinf.kalman.forecasting import GaussianForecast, forecast
 from jaxinf.kalman.inference import GaussianFiltered, GaussianSmoothed, filter, log_likelihood, smooth
-from jaxinf.kalman.information import InformationFilter, InformationFiltered, filter_by_method
+from jaxinf.kalman.information import InformationFilter, InformationFiltered
 from jaxinf.kalman.learning import FAMILY
 from jaxinf.kalman.model import LinearGaussianSSM
 from jaxinf.kalman.online import GaussianBelief, begin, predict, update
@@ -27,7 +27,6 @@ __all__ = [
     "SteadyState",
     "begin",
     "filter",
-    "filter_by_method",
     "fixed_lag_smoother",
     "forecast",
     "innovations",

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.maths import einsum
 from jaxinf._core.members import in_any_member, rarely
 from jaxinf._core.records import record
@@ -43,11 +44,19 @@ from jaxinf.linalg.matrix import diagonal, identity_like, symmetric_part
 
 
 @record
-class InformationFilter:
+class InformationFilter(Algorithm):
     """As the `method` of `filter`: add up the sensors' information first, which pays if there are many.
 
     It needs finite information, so an exact sensor or state gives the status `INFINITE_INFORMATION`.
     """
+
+    def filter(
+        self, model: Any, observations: Any, *, inputs: Any = None, mask: Any = None
+    ) -> "InformationFiltered":
+        """See `jaxinf.filter`."""
+        if not isinstance(model, LinearGaussianSSM):
+            raise ValueError(f"method is InformationFilter(), which is not for a {type(model).__name__}")
+        return call(_filter, model, observations, inputs, mask)
 
 
 @record
@@ -65,17 +74,6 @@ class _Collapsed(NamedTuple):
     observations: Array
     log_density: Array  # of what they leave out, which does not depend on the state
     noisy: Array  # whether the real ones' covariance was positive definite
-
-
-def filter_by_method(
-    model: LinearGaussianSSM, observations: Any, method: Any, *, inputs: Any = None, mask: Any = None
-) -> InformationFiltered:
-    """Filter by another method than the default. See `jaxinf.filter`."""
-    if not isinstance(method, InformationFilter):
-        raise ValueError(
-            f"method is {method!r}: expected jaxinf.InformationFilter(), or None for the default"
-        )
-    return call(_filter, model, observations, inputs, mask)
 
 
 def _both_forms(view: View) -> tuple[Array, Array, Array]:

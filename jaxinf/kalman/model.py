@@ -17,6 +17,10 @@ from jaxinf.kalman.start import resolved, start_checks
 from jaxinf.linalg.factor import factorize, factorize_each
 from jaxinf.linalg.matrix import apply, padded
 
+NOT_A_COVARIANCE = (
+    "is not a covariance: expected finite, symmetric, and no negative variance in any direction"
+)
+
 
 @record
 class LinearGaussianSSM:
@@ -141,8 +145,7 @@ def factorized(
                 message = f"{label}.{field} has a NaN or infinite entry"
                 checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
         factor, valid = factors[name] if name in factors else lax.map(factorize, part.cov.values)
-        message = "is not a covariance: expected finite, symmetric, and no negative variance in any direction"
-        checks.append(Check(valid, status, f"{label}.cov {message}"))
+        checks.append(Check(valid, status, f"{label}.cov {NOT_A_COVARIANCE}"))
         parts[name] = dataclasses.replace(part, cov=factor if name in factors else TimeVarying(factor))
     return LinearGaussianSSM(**parts), checks
 

@@ -48,10 +48,10 @@ def with_all_axes(model: LinearGaussianSSM, steps: int, inputs: Any) -> tuple[Li
     initial = _initial(model.initial, "initial", n, state)
     inputs = _inputs(model, steps, inputs)
     k = 0 if inputs is None else inputs.shape[1]
-    m = _emission_size(model.emission, n)
+    m = emission_size(model.emission, n)
     sensors = f"{state} and the emission has {m}"
-    transition = _conditional(model.transition, "transition", (n, n, k), state, steps, steps - 1)
-    emission = _conditional(model.emission, "emission", (m, n, k), sensors, steps, steps)
+    transition = conditional_with_all_axes(model.transition, "transition", (n, n, k), state, steps, steps - 1)
+    emission = conditional_with_all_axes(model.emission, "emission", (m, n, k), sensors, steps, steps)
     return LinearGaussianSSM(initial, transition, emission), inputs
 
 
@@ -113,7 +113,8 @@ def _inputs(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:
     return inputs
 
 
-def _emission_size(emission: LinearGaussian, n: int) -> int:
+def emission_size(emission: LinearGaussian, n: int) -> int:
+    """The number of rows of an emission that may have left out axes."""
     shape = emission.matrix.values.shape[1:] if is_varying(emission.matrix) else emission.matrix.shape
     size = shape[-2] if len(shape) > 1 else shape[0] if shape and n == 1 else 1
     if size == 0:
@@ -121,9 +122,10 @@ def _emission_size(emission: LinearGaussian, n: int) -> int:
     return size
 
 
-def _conditional(
+def conditional_with_all_axes(
     part: LinearGaussian, name: str, sizes: tuple[int, int, int], because: str, steps: int, count: int
 ) -> LinearGaussian:
+    """A conditional in its full shapes, given its rows, columns and inputs, and its `count` of values."""
     rows, n, k = sizes
     shapes = {"matrix": (rows, n), "cov": (rows, rows), "bias": (rows,), "input_matrix": (rows, k)}
     fields = {}

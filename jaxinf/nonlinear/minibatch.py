@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.arguments import as_count
+from jaxinf._core.arguments import as_count, as_key
 from jaxinf._core.maths import compensated_add, nan_unless
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure
@@ -128,7 +128,7 @@ def minibatch_least_squares(
     expect_no_manifolds(x0, "minibatch_least_squares", "solve for a step from it, with its retract")
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ValueError(f"optimizer is {optimizer!r}: expected an optax optimiser such as optax.adam(0.01)")
-    _expect_key(key)
+    as_key(key)
     objective = Objective(weights, loss, bounds, regularizers)
     sizes = as_count(batch_size, "batch_size"), as_count(epochs, "epochs")
     total_rows = None if total_rows is None else as_count(total_rows, "total_rows")
@@ -136,13 +136,6 @@ def minibatch_least_squares(
     solution: MinibatchSolution = front.run(_task, residual, x0, args, options)
     front.refuse_bad_options(solution, lambda x, *args: residual(x, *_rows_of(args)), x0, args, objective)
     return solution
-
-
-def _expect_key(key: Any) -> None:
-    is_array = isinstance(key, jax.Array | np.ndarray)
-    is_typed = is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0
-    if not (is_typed or (is_array and key.dtype == np.uint32 and key.ndim == 1)):
-        raise ValueError(f"key is {key!r}: expected one random key, such as jax.random.key(0)")
 
 
 def _is_shared(node: Any) -> bool:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 import jaxinf as ji
-from jaxinf import verbs
+from jaxinf import engines
 from jaxinf.learning.constraints import constrained
 from jaxinf.learning.coordinates import Coordinates
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
@@ -27,7 +27,7 @@ MEAN, COV = SAMPLE.mean(0), np.cov(SAMPLE.T, bias=True)
 
 @pytest.fixture(autouse=True)
 def _toy_engine(monkeypatch):
-    monkeypatch.setitem(verbs.ENGINES, Independent, ENGINE)
+    monkeypatch.setitem(engines.ENGINES, Independent, ENGINE)
 
 
 def fit_level(series, level, noise):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_count
 from jaxinf._core.maths import nan_unless, select
 from jaxinf._core.records import record, static
@@ -34,7 +35,7 @@ _SWEEPS_PER_STEP = 2
 
 
 @record
-class MeanField(Method):
+class MeanField(Method, Algorithm):
     """For a `FactorialHMM` with an `AdditiveNormal` emission: a posterior of independent chains.
 
     Each chain keeps its dependence over time. A sweep smooths every chain once, and never lowers a bound on
@@ -54,6 +55,18 @@ class MeanField(Method):
     max_iterations: int = static(default=5000)
     tolerance: Any = 1e-9
     maximizes_bound: ClassVar[bool] = True
+
+    def smooth(
+        self, model: Any, observations: Any, *, inputs: Any = None, mask: Any = None
+    ) -> "MeanFieldSmoothed":
+        """See `jaxinf.smooth`."""
+        _expect_additive(model)
+        found, bound, status = verbs.run(_smoothed, model, observations, inputs, mask, self)
+        result = dataclasses.replace(
+            found, lower_bound=bound, status=jnp.where(status == 0, found.status, status)
+        )
+        refuse_invalid(result, result.status, self.checks)
+        return result  # type: ignore[no-any-return]
 
     def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
         _expect_additive(problem.model)
@@ -86,21 +99,6 @@ class MeanFieldSmoothed(Result):
     history: Float[Array, " sweep"]
     sweeps: Int[Array, ""]
     status: Int[Array, ""]
-
-
-def smooth_by_method(
-    model: Any, observations: Any, method: Any, *, inputs: Any = None, mask: Any = None
-) -> MeanFieldSmoothed:
-    """See `jaxinf.smooth`."""
-    if not isinstance(method, MeanField):
-        raise ValueError(f"method is {method!r}: expected jaxinf.MeanField(), or None for exact smoothing")
-    _expect_additive(model)
-    found, bound, status = verbs.run(_smoothed, model, observations, inputs, mask, method)
-    result = dataclasses.replace(
-        found, lower_bound=bound, status=jnp.where(status == 0, found.status, status)
-    )
-    refuse_invalid(result, result.status, method.checks)
-    return result  # type: ignore[no-any-return]
 
 
 def _expect_additive(model: Any) -> None:

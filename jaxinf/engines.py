@@ -1,0 +1,75 @@
+"""Which code answers a verb, given the model and the method."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from jaxinf import families, hmm, kalman, statespace
+from jaxinf._core.algorithm import Algorithm
+from jaxinf._core.arguments import as_key
+from jaxinf.families import Expandable
+from jaxinf.hmm import HMM
+from jaxinf.kalman import LinearGaussianSSM
+from jaxinf.learning.family import Family
+from jaxinf.observed import VAR, MarkovChain, chain, var
+from jaxinf.statespace import GeneralSSM, NonlinearSSM
+
+Model = Any
+# A model's package has the verbs that are exact for it.
+ENGINES: dict[type, ModuleType] = {
+    LinearGaussianSSM: kalman,
+    HMM: hmm,
+    Expandable: families,
+    MarkovChain: chain,
+    VAR: var,
+    NonlinearSSM: statespace,
+    GeneralSSM: statespace,
+}
+# These have a key of their own, or find one in the belief.
+_WITHOUT_KEY = ("sample_posterior", "update", "predict")
+
+
+def default_method(model: Model) -> Algorithm | None:
+    """The algorithm for the verbs that a model has no exact form of."""
+    return None
+
+
+def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> Callable[..., Any]:
+    """The function that answers a verb, with the inputs and the key filled in."""
+    engine, kind, words = engine_of(model), type(model).__name__, name.replace("_", " ")
+    if method is None and not hasattr(engine, name):
+        method = default_method(model)
+        if not hasattr(method, name):
+            raise ValueError(f"model is of type {kind}, which has no {words}")
+    if isinstance(method, type) and issubclass(method, Algorithm):
+        raise ValueError(
+            f"method is the class {method.__name__}: expected an instance, {method.__name__}(...)"
+        )
+    if not (method is None or isinstance(method, Algorithm)):
+        raise ValueError(f"method is {method!r}: expected None, or an algorithm such as jaxinf.Extended()")
+    if method is not None and not hasattr(method, name):
+        raise ValueError(f"method is {type(method).__name__}, which has no {words}")
+    if inputs is not None and isinstance(model, HMM):
+        raise ValueError("inputs is given, but an HMM takes none: see InputOutputHMM")
+
+    options = {} if inputs is None else {"inputs": inputs}
+    if method is not None and method.is_random and name not in _WITHOUT_KEY:
+        if key is None:
+            raise ValueError(f"key is missing, but {type(method).__name__} draws: pass key=jax.random.key(0)")
+        options["key"] = as_key(key)
+    return functools.partial(getattr(engine if method is None else method, name), **options)
+
+
+def engine_of(model: Model) -> ModuleType:
+    """The package that holds the verbs for a model's type."""
+    for kind, engine in ENGINES.items():
+        if isinstance(model, kind):
+            return engine
+    names = ", ".join(kind.__name__ for kind in ENGINES).replace(Expandable.__name__, "a relative of HMM")
+    raise ValueError(f"model is of type {type(model).__name__}: expected one of {names}")
+
+
+def family_of(model: Model, method: Any = None) -> Family:
+    """How a model is fitted, when its likelihood comes from that method."""
+    return engine_of(model).FAMILY
