@@ -77,6 +77,7 @@ from jaxinf.nonlinear import (
 )
 from jaxinf.observed import VAR, MarkovChain
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
+from jaxinf.switching import SwitchingSSM
 from jaxinf.verbs import (
     begin,
     decode,
@@ -171,6 +172,7 @@ __all__ = [
     "Switched",
     "SwitchingHMM",
     "SwitchingMeanHMM",
+    "SwitchingSSM",
     "TimeVarying",
     "Tukey",
     "Uncertainty",

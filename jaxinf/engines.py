@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jaxinf import families, hmm, kalman, statespace
+from jaxinf import families, hmm, kalman, statespace, switching
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_key
 from jaxinf.families import Expandable
@@ -14,6 +14,7 @@ from jaxinf.kalman import LinearGaussianSSM
 from jaxinf.learning.family import Family
 from jaxinf.observed import VAR, MarkovChain, chain, var
 from jaxinf.statespace import GeneralSSM, NonlinearSSM
+from jaxinf.switching import SwitchingSSM
 
 Model = Any
 # A model's package has the verbs that are exact for it.
@@ -25,6 +26,7 @@ ENGINES: dict[type, ModuleType] = {
     VAR: var,
     NonlinearSSM: statespace,
     GeneralSSM: statespace,
+    SwitchingSSM: switching,
 }
 # These have a key of their own, or find one in the belief.
 _WITHOUT_KEY = ("sample_posterior", "update", "predict")

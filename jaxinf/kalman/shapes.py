@@ -46,7 +46,7 @@ def with_all_axes(model: LinearGaussianSSM, steps: int, inputs: Any) -> tuple[Li
     n = _state_size(model)
     state = f"the state has {n} dimensions"
     initial = _initial(model.initial, "initial", n, state)
-    inputs = _inputs(model, steps, inputs)
+    inputs = inputs_by_column(model, steps, inputs)
     k = 0 if inputs is None else inputs.shape[1]
     m = emission_size(model.emission, n)
     sensors = f"{state} and the emission has {m}"
@@ -96,7 +96,8 @@ def _initial(initial: Any, name: str, n: int, because: str) -> Any:
     return Gaussian(mean, reshaped(initial.cov, f"{name}.cov", (n, n), because))
 
 
-def _inputs(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:
+def inputs_by_column(model: LinearGaussianSSM, steps: int, inputs: Any) -> Any:
+    """The inputs with shape (time, inputs), if the model takes any."""
     driven = [name for name in ("transition", "emission") if getattr(model, name).input_matrix is not None]
     if inputs is None:
         if driven:
