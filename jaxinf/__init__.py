@@ -50,6 +50,7 @@ from jaxinf.learning import (
     transforms,
 )
 from jaxinf.linear import lstsq
+from jaxinf.linearized import Cubature, Extended, GaussHermite, Unscented
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
 from jaxinf.nonlinear import (
     ConjugateGradients,
@@ -106,6 +107,7 @@ __all__ = [
     "Classified",
     "ConjugateGradients",
     "Covariance",
+    "Cubature",
     "CurveFit",
     "CustomTransition",
     "Dense",
@@ -113,9 +115,11 @@ __all__ = [
     "Diffuse",
     "Discriminative",
     "Dogleg",
+    "Extended",
     "FactorialHMM",
     "Fit",
     "FitUncertainty",
+    "GaussHermite",
     "GaussNewton",
     "Gaussian",
     "GaussianBelief",
@@ -177,6 +181,7 @@ __all__ = [
     "Tukey",
     "Uncertainty",
     "UnrolledSolution",
+    "Unscented",
     "VariationalBayes",
     "begin",
     "classify",

@@ -12,6 +12,7 @@ from jaxinf.families import Expandable
 from jaxinf.hmm import HMM
 from jaxinf.kalman import LinearGaussianSSM
 from jaxinf.learning.family import Family
+from jaxinf.linearized import Unscented
 from jaxinf.observed import VAR, MarkovChain, chain, var
 from jaxinf.statespace import GeneralSSM, NonlinearSSM
 from jaxinf.switching import SwitchingSSM
@@ -34,6 +35,8 @@ _WITHOUT_KEY = ("sample_posterior", "update", "predict")
 
 def default_method(model: Model) -> Algorithm | None:
     """The algorithm for the verbs that a model has no exact form of."""
+    if isinstance(model, NonlinearSSM):
+        return Unscented()
     return None
 
 

@@ -1,0 +1,156 @@
+"""The factored algebra of `jaxinf.gaussian.algebra`, with derivatives that keep a factor triangular.
+
+Sigma points need the derivative of the Cholesky factor itself. So every direction with a positive variance
+has its derivative in the factor, and the slack of a `Spread` carries only that of the others.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.loop import at
+from jaxinf._core.maths import divide_or_zero
+from jaxinf.gaussian.algebra import Recall, Update, _floors, _split
+from jaxinf.kalman.stepwise.spread import Noise, Spread, change
+from jaxinf.linalg.factor import Factor
+from jaxinf.linalg.gram_schmidt import _is_negligible, triangularize
+from jaxinf.linalg.matrix import SMALL, outer, padded, product, symmetric_part
+
+
+def differentiated_as(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a function the derivatives of another that has the same values."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        ruled = jax.custom_jvp(function)
+        ruled.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+        return ruled
+
+    return decorate
+
+
+def reciprocal(variances: Array) -> Array:
+    """1 / variances, or zero. Its derivatives stay in range in any units."""
+    scale = divide_or_zero(1, lax.stop_gradient(variances))
+    return scale * divide_or_zero(1, variances * scale)
+
+
+def spread_of(source: Noise | Factor) -> Spread:
+    """A covariance of the model, or any factor, as a spread."""
+    if isinstance(source, Factor):
+        return Spread(source, jnp.zeros((len(source.loadings),) * 2, source.loadings.dtype), None)
+    return Spread(source.factor, _slack_of(source), None)
+
+
+def _unfactored(noise: Noise) -> Array:
+    missed = change(symmetric_part(noise.matrix) - noise.factor.cov())
+    return jnp.where(jnp.any(noise.factor.variances == 0), missed, 0)
+
+
+@differentiated_as(_unfactored)
+def _slack_of(noise: Noise) -> Array:
+    return jnp.zeros_like(noise.matrix)
+
+
+def _sandwich(matrix: Array, slack: Array) -> Array:
+    return product(product(matrix, slack), matrix.T)
+
+
+@differentiated_as(_sandwich)
+def _mapped_slack(matrix: Array, slack: Array) -> Array:
+    return jnp.zeros((len(matrix),) * 2, slack.dtype)
+
+
+def mapped(spread: Spread, matrix: Array | None) -> Spread:
+    """The spread of `matrix @ x`. None stands for the identity."""
+    if matrix is None:
+        return spread
+    return Spread(spread.factor.mapped(matrix), _mapped_slack(matrix, spread.slack), None)
+
+
+def added(a: Spread, b: Spread | None) -> Spread:
+    """The spread of a sum of independent variables, with the sources of both."""
+    return a if b is None else Spread(a.factor.plus(b.factor), a.slack + b.slack, None)
+
+
+def _own_floors(factor: Factor) -> Array:
+    # A row that is regressed on rounding error would turn the sigma points at random.
+    return (16 * float(jnp.finfo(factor.variances.dtype).eps)) ** 2 * factor.diagonal()
+
+
+def _triangular_twin(spread: Spread) -> Spread:
+    return _regressed(spread.factor, spread.slack, _own_floors(spread.factor), 0)[1]
+
+
+@differentiated_as(_triangular_twin)
+def triangular(spread: Spread) -> Spread:
+    """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
+    factor = triangularize(spread.factor, _own_floors(spread.factor), len(spread.slack) <= SMALL)[0]
+    return spread_of(factor)
+
+
+def _joint(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Factor, Array]:
+    """The factor of (y, x) and its floors. An exact source turns them on, since the prior may be singular."""
+    predicted = prior.factor.mapped(matrix).plus(noise.factor)
+    state = padded(prior.factor.loadings, (0, 0), (0, len(noise.factor.variances)))
+    rows = jnp.concatenate([jnp.where(observed[:, None], predicted.loadings, 0), state])
+    with_exact = Factor(padded(noise.factor.loadings, (0, 0), (0, 1)), padded(noise.factor.variances, (0, 1)))
+    return Factor(rows, predicted.variances), _floors(*lax.stop_gradient((prior.factor, matrix, with_exact)))
+
+
+def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
+    m, (joint, floors) = len(matrix), _joint(prior, matrix, noise, observed)
+    seen = jnp.where(observed[:, None], matrix, 0)
+    cross = product(seen, prior.slack)
+    own = product(cross, seen.T) + jnp.where(observed[:, None] & observed[None], noise.slack, 0)
+    factor, posterior = _regressed(joint, jnp.block([[own, cross], [cross.T, prior.slack]]), floors, m)
+    update = _split(factor, factor, matrix, False)[0]
+    return update._replace(precisions=reciprocal(factor.variances[:m])), posterior
+
+
+@differentiated_as(_conditioned_twin)
+def conditioned(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
+    """Condition x on the observed coordinates of y = matrix x + noise. The result is triangular."""
+    return with_recall(prior, matrix, noise, observed, 0)[:2]
+
+
+def with_recall(
+    prior: Spread, matrix: Array, noise: Spread, observed: Array, recalled: int
+) -> tuple[Update, Spread, Recall | None]:
+    """The values of `conditioned`, and the regression of that many of the prior's leading sources."""
+    (rows, variances), floors = _joint(prior, matrix, noise, observed)
+    rows = jnp.concatenate([rows, np.eye(recalled, len(variances), dtype=rows.dtype)])
+    regressed = triangularize(Factor(rows, variances), floors, max(matrix.shape) <= SMALL)
+    update, factor, recall = _split(*regressed, matrix, recalled > 0)
+    return update, spread_of(factor), recall
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _regressed(factor: Factor, slack: Array, floors: Array, first: int) -> tuple[Factor, Spread]:
+    """Gram-Schmidt on a covariance with its slack: the whole factor, and the spread of the later rows."""
+    size, variances = len(slack), factor.variances
+    places = jnp.arange(size, dtype=jnp.int32)
+
+    def project(partial: tuple[Array, Array, Array], j: Array) -> tuple[Any, Any]:
+        rows, slack, floors = partial
+        row, own = at(rows, j), at(slack, j)
+        covariances = (rows * (row * variances)[None]).sum(1) + own
+        pivot = at(covariances, j)
+        pivot = jnp.where(_is_negligible(pivot, at(floors, j)), 0, pivot)
+        column = jnp.where(places > j, covariances * reciprocal(pivot), 0)
+        half = outer(column, own - column * (at(own, j) / 2))
+        floors += lax.stop_gradient(column * (column * at(floors, j)))
+        return (rows - outer(column, row), slack - half - half.T, floors), (column, pivot)
+
+    start = factor.loadings, slack, lax.stop_gradient(floors)
+    (rows, slack, _), (columns, pivots) = lax.scan(project, start, places)
+    lower = columns.T + np.eye(size, dtype=slack.dtype)
+    later = Factor(lower[first:, first:], pivots[first:])
+    left = change(Factor(rows[first:], variances).cov() + slack[first:, first:])
+    is_null = later.variances == 0
+    left = _sandwich(later.loadings, jnp.where(is_null[:, None] | is_null[None], left, 0))
+    return Factor(lower, pivots), Spread(later, left, None)
