@@ -77,6 +77,7 @@ from jaxinf.nonlinear import (
     unrolled_least_squares,
 )
 from jaxinf.observed import VAR, MarkovChain
+from jaxinf.propagation import likelihoods
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
 from jaxinf.switching import SwitchingSSM
 from jaxinf.verbs import (
@@ -202,6 +203,7 @@ __all__ = [
     "kalman",
     "least_squares",
     "lie",
+    "likelihoods",
     "linear",
     "log_likelihood",
     "losses",
