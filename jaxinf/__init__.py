@@ -77,6 +77,7 @@ from jaxinf.nonlinear import (
     unrolled_least_squares,
 )
 from jaxinf.observed import VAR, MarkovChain
+from jaxinf.particle import Particle, ParticleBelief, ParticleFiltered, ParticleSmoothed
 from jaxinf.propagation import likelihoods
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
 from jaxinf.switching import SwitchingSSM
@@ -159,6 +160,10 @@ __all__ = [
     "NonlinearGaussian",
     "NonlinearSSM",
     "Parameterized",
+    "Particle",
+    "ParticleBelief",
+    "ParticleFiltered",
+    "ParticleSmoothed",
     "PosteriorSample",
     "Ridge",
     "Sample",

@@ -14,7 +14,8 @@ from jaxinf.kalman import LinearGaussianSSM
 from jaxinf.learning.family import Family
 from jaxinf.linearized import Unscented
 from jaxinf.observed import VAR, MarkovChain, chain, var
-from jaxinf.statespace import GeneralSSM, NonlinearSSM
+from jaxinf.particle import Particle
+from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
 from jaxinf.switching import SwitchingSSM
 
 Model = Any
@@ -35,7 +36,11 @@ _WITHOUT_KEY = ("sample_posterior", "update", "predict")
 
 def default_method(model: Model) -> Algorithm | None:
     """The algorithm for the verbs that a model has no exact form of."""
+    if isinstance(model, GeneralSSM):
+        return Particle()
     if isinstance(model, NonlinearSSM):
+        if any(isinstance(part, Density) for part in vars(model).values()):
+            return Particle()
         return Unscented()
     return None
 

@@ -68,6 +68,7 @@ class Status(enum.IntEnum):
     UNKNOWN_VARIABLE = 41, "an id is not in the window: it was marginalised, or never added"
     INVALID_ID = 42, "the id of a new variable is negative, too large, or in the window already"
     INVALID_VALUES = 43, "a variable, or a factor's data, residual or Jacobian, is NaN or infinite"
+    INVALID_PROPOSAL = 46, "a proposal's cov is not finite, symmetric and positive semidefinite"
 
     INVALID_INFORMATION = 60, "the information form has a NaN or infinite entry, or an asymmetric matrix"
     INDEFINITE_INFORMATION = 61, "the information matrix is not positive semidefinite"
@@ -80,6 +81,11 @@ class Status(enum.IntEnum):
 
     # Failures of approximate inference, for which no argument is to blame.
     VANISHED_WEIGHTS = 70, "every particle has weight zero at failed_step: use more, or a better proposal"
+    UNDEFINED_DENSITY = 77, "a log-density is NaN or +inf at failed_step, as is that of a singular covariance"
+    NO_DENSITY = (
+        78,
+        "a proposal needs densities, but its covariance or that of the law it replaces is singular",
+    )
 
 
 _FIRST_APPROXIMATE = 70
@@ -107,6 +113,8 @@ class Result:
             return self
         first = Status(int(codes[tuple(failed[0])]))
         cause = f"{first.name}: {first.message}"
+        if (step := getattr(self, "failed_step", None)) is not None and step[tuple(failed[0])] >= 0:
+            cause += f" (failed_step is {step[tuple(failed[0])]})"
         if codes.ndim:
             cause = f"{len(failed)} of {codes.size} members failed; the first, {failed[0].tolist()}: {cause}"
         raise InferenceError(cause)

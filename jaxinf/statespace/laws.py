@@ -6,7 +6,7 @@ initial law is given is None.
 
 import abc
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from jaxinf.gaussian import TimeVarying
 from jaxinf.kalman.model import NOT_A_COVARIANCE, is_varying
 from jaxinf.kalman.stepwise.spread import Noise
 from jaxinf.linalg.factor import Factor, factorize
-from jaxinf.linalg.gram_schmidt import triangularize
-from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower
+from jaxinf.linalg.gram_schmidt import triangularize_in_loop
+from jaxinf.linalg.matrix import apply, invert_unit_lower
 from jaxinf.statespace.functions import Bound
 from jaxinf.statespace.points import moved, step_between
 
@@ -52,7 +52,15 @@ class Law(abc.ABC):
         return []
 
 
+class Several(NamedTuple):
+    """In place of a state, the arguments of a law that is given more than that, such as a proposal."""
+
+    values: tuple[Any, ...]
+
+
 def _given(state: Any) -> tuple[Any, ...]:
+    if isinstance(state, Several):
+        return state.values
     return () if state is None else (state,)
 
 
@@ -97,12 +105,14 @@ class GaussianLaw(Law):
         """It is NaN if the noise of those coordinates is singular, for then there is no density."""
         loadings, variances = self.noise.factor
         observed = jnp.ones(len(variances), bool) if observed is None else observed
-        seen = Factor(jnp.where(observed[:, None], loadings, 0), variances)
-        lower, pivots = triangularize(seen, jnp.zeros_like(variances), len(variances) <= SMALL)[0]
+        # A gap gets a source of its own, since a pivot of zero has no derivative. Nor have fenced pivots.
+        own = Factor(jnp.diag(~observed).astype(variances.dtype), jnp.ones_like(variances))
+        seen = Factor(jnp.where(observed[:, None], loadings, 0), variances).plus(own)
+        lower, pivots = triangularize_in_loop(seen, jnp.zeros_like(variances))[0]
         error = jnp.where(observed, step_between(self.mean(state, inputs), value), 0)
         error = apply(invert_unit_lower(lower), error)
-        log_normalizer = jnp.log(
-            jnp.where(pivots > 0, math.tau * pivots, jnp.where(observed, jnp.nan, 1))
+        log_normalizer = jnp.where(
+            observed, jnp.log(jnp.where(pivots > 0, math.tau * pivots, jnp.nan)), 0
         ).sum()
         return -(log_normalizer + (error * divide_or_zero(1, pivots) * error).sum()) / 2
 

@@ -1,0 +1,6 @@
+"""Particle filtering and smoothing."""
+
+from jaxinf.particle.method import Particle
+from jaxinf.particle.results import ParticleBelief, ParticleFiltered, ParticleForecast, ParticleSmoothed
+
+__all__ = ["Particle", "ParticleBelief", "ParticleFiltered", "ParticleForecast", "ParticleSmoothed"]
