@@ -51,6 +51,7 @@ from jaxinf.learning import (
 )
 from jaxinf.linear import lstsq
 from jaxinf.linearized import Cubature, Extended, GaussHermite, Unscented
+from jaxinf.linearized.mode import IteratedSmoothed, IteratedSmoother
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
 from jaxinf.nonlinear import (
     ConjugateGradients,
@@ -148,6 +149,8 @@ __all__ = [
     "InformationNullSpace",
     "Innovations",
     "InputOutputHMM",
+    "IteratedSmoothed",
+    "IteratedSmoother",
     "LevenbergMarquardt",
     "LinearGaussian",
     "LinearGaussianSSM",

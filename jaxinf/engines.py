@@ -1,5 +1,6 @@
 """Which code answers a verb, given the model and the method."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -16,6 +17,7 @@ from jaxinf.linearized import Unscented
 from jaxinf.observed import VAR, MarkovChain, chain, var
 from jaxinf.particle import Particle
 from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
+from jaxinf.statespace.learning import ApproximateFamily
 from jaxinf.switching import SwitchingSSM
 
 Model = Any
@@ -80,6 +82,29 @@ def engine_of(model: Model) -> ModuleType:
     raise ValueError(f"model is of type {type(model).__name__}: expected one of {names}")
 
 
-def family_of(model: Model, method: Any = None) -> Family:
+def family_of(model: Model, method: Any = None, learns_start: bool = False) -> Family:
     """How a model is fitted, when its likelihood comes from that method."""
-    return engine_of(model).FAMILY
+    engine = engine_of(model)
+    if engine is statespace:
+        method = default_method(model) if method is None else method
+        if not (isinstance(method, Algorithm) and hasattr(method, "log_likelihood")):
+            raise ValueError(f"inference is {method!r}: expected an algorithm such as jaxinf.Extended()")
+        return ApproximateFamily.of(method, learns_start)
+    if method is not None:
+        raise ValueError(f"inference is given, but a {type(model).__name__} is fitted by its default method")
+    return engine.FAMILY
+
+
+@dataclasses.dataclass(frozen=True)
+class Families:
+    """`family_of` with one method, in a form that can be a static argument."""
+
+    chosen: ApproximateFamily | None
+
+    @classmethod
+    def of(cls, method: Any) -> "Families":
+        """For a method, or None for each model's default."""
+        return cls(None if method is None else ApproximateFamily.of(method))
+
+    def __call__(self, model: Model) -> Family:
+        return family_of(model, self.chosen and self.chosen.method)

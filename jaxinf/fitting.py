@@ -4,11 +4,14 @@ from typing import Any
 
 from jax import Array
 
-from jaxinf.engines import family_of
+from jaxinf.engines import Families, family_of
 from jaxinf.families import classifier
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
 from jaxinf.learning.posing import posed
-from jaxinf.learning.sequences import as_sequences
+from jaxinf.learning.sequences import Sequences, as_sequences
+from jaxinf.nonlinear.chart import has_manifolds
+from jaxinf.statespace.learning import restored
+from jaxinf.statespace.points import as_table
 
 
 def fit(
@@ -18,6 +21,7 @@ def fit(
     inputs: Any = None,
     mask: Any = None,
     method: Any = None,
+    inference: Any = None,
     fixed: Any = None,
     free: Any = None,
     tied: Any = None,
@@ -35,6 +39,7 @@ def fit(
         inputs, mask: as for `filter`.
         method: `EM()`, `Gradient()` or `VariationalBayes()`. The default is EM where the model has it.
             A `FactorialHMM` also takes `MeanField()`, and a classifier `Discriminative()`.
+        inference: for a `NonlinearSSM`, the algorithm whose likelihood is maximised, as in `filter`.
         fixed: the names of parameters to keep, such as "emission.matrix" or "initial", or a dict from names
             to booleans that are true at the entries to keep.
         free: the same for what is learnt. All else is then kept.
@@ -55,7 +60,7 @@ def fit(
     >>> print(fit.success, f"{fit.log_likelihood:.2f}")
     True -641.59
     """
-    data = as_sequences(observations, inputs, mask)
+    data = _as_data(observations, inputs, mask)
     if isinstance(model, classifier.HMMClassifier):
         return classifier.fit(
             model, data, (fixed, free, tied), prior, method, key, restarts, progress, uncertainty
@@ -64,11 +69,13 @@ def fit(
         options = front.Options.of(
             Gradient() if method is None else method, key, restarts, progress, uncertainty
         )
-        return parameterized.fit(model, family_of, data, (fixed, free, tied), prior, options)
-    problem = posed(family_of(model).for_data(model, data), model, data, (fixed, free, tied), prior)
+        return parameterized.fit(model, Families.of(inference), data, (fixed, free, tied), prior, options)
+    family = family_of(model, inference, learns_start=free is not None).for_data(model, data)
+    problem = posed(family, model, data, (fixed, free, tied), prior)
     if method is None:
         method = EM() if problem.family.has_em(problem) else Gradient()
-    return front.fit(model, problem, front.Options.of(method, key, restarts, progress, uncertainty))
+    result = front.fit(model, problem, front.Options.of(method, key, restarts, progress, uncertainty))
+    return restored(result) if family.holds_functions else result
 
 
 def initialize(
@@ -89,7 +96,15 @@ def initialize(
         observations, inputs, mask, fixed, free, tied: as for `fit`.
         key: a JAX random key. Other keys give other starts.
     """
-    data = as_sequences(observations, inputs, mask)
+    data = _as_data(observations, inputs, mask)
     if isinstance(model, classifier.HMMClassifier):
         return classifier.initialize(model, data, (fixed, free, tied), key)
-    return front.initialize(model, posed(family_of(model), model, data, (fixed, free, tied), None), key)
+    problem = posed(family_of(model, learns_start=free is not None), model, data, (fixed, free, tied), None)
+    return restored(front.initialize(model, problem, key))
+
+
+def _as_data(observations: Any, inputs: Any, mask: Any) -> Sequences:
+    is_points = isinstance(observations, dict) or (
+        not isinstance(observations, list) and has_manifolds(observations)
+    )
+    return as_sequences(as_table(observations) if is_points else observations, inputs, mask)

@@ -4,12 +4,16 @@ All work under `jit`, `vmap` and differentiation. A wrong shape raises `ValueErr
 in a plain call; under a transformation it gives a `status` and NaN instead.
 """
 
+import operator
 from typing import Any, overload
 
+import jax
+import numpy as np
 from jax import Array
 
+from jaxinf._core.arguments import as_key
 from jaxinf._core.sample import Sample
-from jaxinf.engines import Model, family_of, verb
+from jaxinf.engines import Model, engine_of, family_of, verb
 from jaxinf.families import Expandable
 from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
@@ -159,8 +163,34 @@ def log_likelihood(
     """
     if isinstance(observations, Sequences):
         data = as_sequences(observations, inputs, mask)
-        return front.log_likelihood(family_of(model, method).for_data(model, data), model, data)
+        if method is None and hasattr(engine_of(model), "FAMILY"):
+            return front.log_likelihood(family_of(model).for_data(model, data), model, data)
+        return _summed(model, data, method, key)
     return verb("log_likelihood", model, method, inputs, key)(model, observations, mask=mask)
+
+
+def _summed(model: Model, data: Sequences, method: Any, key: Array | None) -> Array:
+    """The log-likelihood of several sequences by any method, each with random numbers of its own."""
+
+    def of_one(series: Array, inputs: Array | None, index: Any) -> Array:
+        own = None if key is None else jax.random.fold_in(as_key(key), index)
+        return log_likelihood(model, series, inputs=inputs, method=method, key=own)
+
+    if not data.has_precision:
+        data = data.by_coordinate(data.dtype_with(model))
+    counts = [len(group.observations) for group in data.groups]
+    indices = np.split(np.arange(len(data), dtype=np.int32), np.cumsum(counts)[:-1])
+    first, *others = (
+        jax.vmap(of_one)(*group, own).sum() for group, own in zip(data.groups, indices, strict=True)
+    )
+    total = sum(others, first)
+    if not isinstance(total, jax.core.Tracer) and np.isnan(total):
+        # A plain call names an invalid value, which a batch only turns into NaN.
+        for group, own in zip(data.groups, indices, strict=True):
+            for member, index in enumerate(own):
+                one = jax.tree.map(operator.itemgetter(member), group)
+                of_one(one.observations, one.inputs, index)
+    return total
 
 
 def decode(

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf.gaussian import TimeVarying
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying, up_to_last
 from jaxinf.learning.family import Problem
 from jaxinf.learning.gaussian_step import fitted_gaussian
@@ -59,15 +58,17 @@ def maximized(problem: Problem, model: Any, name: str, moments: Moments) -> Any:
     return with_regression(model, name, coefficients[0], cov[0])
 
 
-def first_steps(model: Any, steps: int) -> LinearGaussianSSM:
+def first_steps(model: Any, steps: int, kind: Any = LinearGaussianSSM) -> Any:
     """The model for a sequence that may be shorter than the longest."""
 
     def cut(part: Any, count: int) -> Any:
         return jax.tree.map(
-            lambda p: TimeVarying(p.values[:count]) if is_varying(p) else p, part, is_leaf=is_varying
+            lambda p: jax.tree.map(lambda values: values[:count], p) if is_varying(p) else p,
+            part,
+            is_leaf=is_varying,
         )
 
-    return LinearGaussianSSM(model.initial, cut(model.transition, steps - 1), cut(model.emission, steps))
+    return kind(model.initial, cut(model.transition, steps - 1), cut(model.emission, steps))
 
 
 def steps_of(name: str, observations: Array) -> Array:

@@ -62,6 +62,8 @@ class Family(abc.ABC):
     em_crawls = False
     # Whether they can rest at a saddle, or at a probability that should not be zero. See `Escapes`.
     em_gets_caught = False
+    # Whether a model holds a user's functions. Its likelihood and checks then take a `Parameterized` too.
+    holds_functions = False
 
     @abc.abstractmethod
     def prepared(self, model: Any, data: Sequences, dtype: np.dtype) -> Any:

@@ -84,16 +84,7 @@ class _Parameters(Family):
         raise TypeError("parameters have a likelihood only within a BuiltProblem")
 
     def initialized(self, problem: Problem, key: Array) -> dict[str, Array]:
-        """The data say nothing about an arbitrary function, so this is a random step from the start."""
-        if all(pattern.is_fixed for pattern in problem.patterns.values()):
-            return problem.model
-        coordinates = Coordinates(problem.patterns, problem.model)
-        point = coordinates.point(problem.model)
-        draws = jax.random.normal(key, point.shape, point.dtype)
-        # A root is multiplied by a log-normal factor. An entry of a Cholesky factor that is zero stays so.
-        spread = jnp.where((point == 0) & ~coordinates.is_in_covariance, 1, abs(point))
-        drawn = jnp.where(coordinates.is_root, point * jnp.exp(draws), point + spread * draws)
-        return coordinates.model(jnp.where(coordinates.movable, drawn, point))
+        return perturbed(problem, key)
 
     def degrees_of_freedom(self, problem: Problem) -> Array:
         return sum(
@@ -104,6 +95,19 @@ class _Parameters(Family):
         mark = self.marks[self.names.index(name)]
         value = mark.natural(model[name])
         return value[..., None, None] if _is_of_variances(mark, prior) else value
+
+
+def perturbed(problem: Problem, key: Array) -> Any:
+    """A random step from the start, for an arbitrary function, of which the data say nothing."""
+    if all(pattern.is_fixed for pattern in problem.patterns.values()):
+        return problem.model
+    coordinates = Coordinates(problem.patterns, problem.model)
+    point = coordinates.point(problem.model)
+    draws = jax.random.normal(key, point.shape, point.dtype)
+    # A root is multiplied by a log-normal factor. An entry of a Cholesky factor that is zero stays so.
+    spread = jnp.where((point == 0) & ~coordinates.is_in_covariance, 1, abs(point))
+    drawn = jnp.where(coordinates.is_root, point * jnp.exp(draws), point + spread * draws)
+    return coordinates.model(jnp.where(coordinates.movable, drawn, point))
 
 
 def _label(name: str) -> str:
@@ -135,7 +139,9 @@ def fit(
     task = _Task(_posed(model.parameters, family_of, data, constraints, prior), options)
     result: Fit = programs.run(_fit, model.build, task.problem.model, (), task)
     programs.refuse(result, result.status, _checks, model.build, task.problem.model, (), task)
-    return result
+    return (
+        dataclasses.replace(result, model=model.build(result.parameters)) if result.model is None else result
+    )
 
 
 def _posed(
@@ -203,6 +209,10 @@ def _with_function(build: Callable[[Any], Any], given: Problem) -> tuple[BuiltPr
             own = family.family_of(model)
         except ValueError as error:
             raise ValueError(f"build must return a sequence model, but the {error}") from None
+        if own.holds_functions:
+            # They may close over the parameters, and so are built wherever they are used.
+            found.update(family=own, shapes=None)
+            return Parameterized(build, family.natural(learnt))
         full = own.prepared(model, given.data, dtype)
         found.update(family=own, shapes=given_shapes(model, dataclasses.replace(given, model=full)))
         return jax.tree.map(jnp.asarray, full)
@@ -218,7 +228,8 @@ def _fit(build: Callable[[Any], Any], start: Any, args: tuple[()], task: _Task) 
     problem, shapes = _with_function(build, task.problem)
     family: Any = problem.family
     result = front.solved(problem, task.options, family.natural)
-    model = in_shapes(constant_unless(result.success, problem.build)(result.model), shapes)
+    model = constant_unless(result.success, problem.build)(result.model)
+    model = None if shapes is None else in_shapes(model, shapes)
     model, parameters = constant_unless(result.success, (model, family.natural(result.model)))
     return dataclasses.replace(result, model=model, parameters=parameters)
 

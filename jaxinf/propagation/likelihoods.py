@@ -110,6 +110,7 @@ class StudentT(Likelihood):
     dof: Any
     bias: Any = None
     input_matrix: Any = None
+    positive = ("scale", "dof")
 
     def _scalar(self, place: Place, size: int) -> tuple[Scalar, Any]:
         return HeavyTailed(), tuple(_for_each(getattr(self, f), f, place, size) for f in ("scale", "dof"))

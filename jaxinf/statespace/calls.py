@@ -52,9 +52,11 @@ def _on_device(leaf: Any) -> Any:
     return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
-def converted(model: Any, observations: Any, inputs: Any, mask: Any) -> tuple[Any, Any, Any, Any, np.dtype]:
+def converted(
+    model: Any, observations: Any, inputs: Any, mask: Any, dtype: Any = None
+) -> tuple[Any, Any, Any, Any, np.dtype]:
     """The arguments of `posed`, with arrays of one dtype. This runs outside jit."""
-    dtype = float_dtype(model, observations, inputs)
+    dtype = float_dtype(model, observations, inputs) if dtype is None else dtype
     if isinstance(model, LinearGaussianSSM):
         model = shapes.as_arrays(model, like=np.zeros((), dtype))[0]
     elif isinstance(model, NonlinearSSM | GeneralSSM):

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ class Place(NamedTuple):
 
 class Conditional(abc.ABC):
     """A part of a `NonlinearSSM` or a `GeneralSSM`. A subclass is a record."""
+
+    positive: ClassVar[tuple[str, ...]] = ()  # the fields that a fit must keep above zero
 
     @abc.abstractmethod
     def as_arrays(self, name: str, dtype: np.dtype) -> "Conditional":

@@ -25,14 +25,16 @@ def as_pytree(function: Any) -> Any:
 
 
 def as_parameters(parameters: Any, name: str, dtype: np.dtype) -> Any:
-    """A pytree with its floats as arrays of that dtype. Python integers and other objects are kept."""
+    """A pytree with its numbers as arrays of that dtype. Integer arrays and other objects are kept."""
 
     def converted(leaf: Any) -> Any:
         if is_varying(leaf):
             return as_point(leaf, name, dtype, keep_integers=True)
         is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        is_data = isinstance(leaf, float | list | Array | np.ndarray | np.generic) or hasattr(
-            leaf, "to_numpy"
+        is_data = (
+            type(leaf) in (int, float, list)
+            or isinstance(leaf, Array | np.ndarray | np.generic)
+            or hasattr(leaf, "to_numpy")
         )
         return as_point(leaf, name, dtype, keep_integers=True) if is_data and not is_key else leaf
 

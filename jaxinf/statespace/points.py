@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.arguments import as_array, as_float
-from jaxinf.nonlinear.arguments import is_list_of_numbers
+from jaxinf.nonlinear.arguments import is_list_of_numbers, unravel
 from jaxinf.nonlinear.chart import is_manifold
 
 
@@ -55,6 +55,33 @@ def step_between(start: Any, end: Any) -> Array:
     """The step for which `moved(start, step)` is `end`."""
     pairs = zip(parts_of(start)[0], parts_of(end)[0], strict=True)
     return jnp.concatenate([(a.step_to(b) if is_manifold(a) else b - a).ravel() for a, b in pairs])
+
+
+def magnitude_of(point: Any) -> Array:
+    """For each coordinate, the size that its rounding error is a share of."""
+    return jnp.concatenate(
+        [(p.magnitude() if is_manifold(p) else abs(p)).ravel() for p in parts_of(point)[0]]
+    )
+
+
+def as_table(series: Any) -> Any:
+    """A series of points with all that each stores in one row. Anything else is returned as it is."""
+    leaves = jax.tree.leaves(series)
+    if (
+        isinstance(series, list)
+        or not all(getattr(leaf, "ndim", 0) for leaf in leaves)
+        or leaves[0] is series
+    ):
+        return series
+    return jnp.concatenate([jnp.asarray(leaf).reshape(len(leaf), -1) for leaf in leaves], axis=1)
+
+
+def from_table(table: Array, like: Any) -> Any | None:
+    """The inverse of `as_table`, or None if the rows have another length."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(like))
+    if table.shape[1:] != (size,) and (table.ndim, size) != (1, 1):
+        return None
+    return jax.vmap(lambda row: unravel(row, like))(table.reshape(-1, size))
 
 
 def layout_of(point: Any) -> tuple[Any, list[tuple[int, ...]]]:

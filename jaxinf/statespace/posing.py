@@ -18,7 +18,7 @@ from jaxinf.learning.names import named_leaves
 from jaxinf.statespace.conditionals import Density, Place, law_of
 from jaxinf.statespace.laws import Law
 from jaxinf.statespace.model import NonlinearSSM
-from jaxinf.statespace.points import conformed, described, size_of, without_gaps
+from jaxinf.statespace.points import conformed, described, from_table, size_of, without_gaps
 
 _STATUSES = {
     "initial": Status.INVALID_INITIAL,
@@ -118,6 +118,8 @@ def _as_nonlinear(model: LinearGaussianSSM, steps: int, inputs: Any) -> tuple[No
 def _series(observations: Any, mask: Array | None, value: Any, ahead: int) -> tuple[Any, Array]:
     length = len(jax.tree.leaves(observations)[0])
     series = conformed(observations, value, (length,))
+    if series is None and hasattr(observations, "dtype"):
+        series = from_table(observations, value)
     if series is None:
         raise ValueError(
             f"observations has {described(observations)}, but the emission gives {described(value)} at each"
