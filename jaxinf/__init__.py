@@ -81,7 +81,7 @@ from jaxinf.observed import VAR, MarkovChain
 from jaxinf.particle import Particle, ParticleBelief, ParticleFiltered, ParticleSmoothed
 from jaxinf.propagation import likelihoods
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
-from jaxinf.switching import SwitchingSSM
+from jaxinf.switching import GPB2, IMM, SwitchingSSM
 from jaxinf.verbs import (
     begin,
     decode,
@@ -100,7 +100,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EM",
+    "GPB2",
     "HMM",
+    "IMM",
     "VAR",
     "AdditiveNormal",
     "AutoregressiveHMM",

@@ -44,6 +44,8 @@ def default_method(model: Model) -> Algorithm | None:
         if any(isinstance(part, Density) for part in vars(model).values()):
             return Particle()
         return Unscented()
+    if isinstance(model, SwitchingSSM):
+        return switching.GPB2()
     return None
 
 

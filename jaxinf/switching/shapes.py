@@ -49,7 +49,10 @@ def with_all_axes(model: SwitchingSSM, steps: int, inputs: Any) -> tuple[Switchi
     expect_moves(model.transition, steps, f"there are {steps} steps")
     count, regimes = as_operator(model.transition).states, model.regimes
     inputs = shapes.inputs_by_column(regimes, steps, inputs)
-    n, m = _side(regimes.transition.matrix, "transition.matrix"), _side(regimes.emission.cov, "emission.cov")
+    n, m = (
+        side_of(regimes.transition.matrix, "regimes.transition.matrix"),
+        side_of(regimes.emission.cov, "regimes.emission.cov"),
+    )
     k = 0 if inputs is None else inputs.shape[1]
     because = f"there are {count} regimes, transition.matrix is {n} by {n} and emission.cov {m} by {m}"
 
@@ -57,7 +60,7 @@ def with_all_axes(model: SwitchingSSM, steps: int, inputs: Any) -> tuple[Switchi
         part = getattr(regimes, name)
         sizes = {"matrix": (rows, n), "cov": (rows, rows), "input_matrix": (rows, k)}
         fields = {
-            field: _for_each(
+            field: for_each(
                 given, f"regimes.{name}.{field}", count, sizes.get(field, (rows,)), values, because
             )
             for field, given in vars(part).items()
@@ -74,18 +77,17 @@ def regime_axes(tree: Any) -> Any:
     return map_parameters(lambda _: 0, lambda _: TimeVarying(1), tree)
 
 
-def _side(square: Any, name: str) -> int:
+def side_of(square: Any, name: str) -> int:
+    """The number of rows of a square matrix, or of each in a stack."""
     shape = square.values.shape[1:] if is_varying(square) else square.shape
     if 0 in shape:
-        raise ValueError(f"regimes.{name} has shape {shape}: expected at least one row")
+        raise ValueError(f"{name} has shape {shape}: expected at least one row")
     if len(shape) > 1 and shape[-1] not in (1, shape[-2]):
-        raise ValueError(
-            f"regimes.{name} has shape {shape}: expected a square matrix, or one for each regime"
-        )
+        raise ValueError(f"{name} has shape {shape}: expected a square matrix, or a stack of them")
     return shape[-1] if len(shape) > 1 else 1
 
 
-def _for_each(
+def for_each(
     parameter: Any, name: str, count: int, shape: tuple[int, ...], values: int | None, because: str
 ) -> Any:
     """A parameter for each regime. Its number of entries tells whether it was shared."""

@@ -1,0 +1,167 @@
+"""The forward and the backward pass of every method that keeps a fixed number of hypotheses."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinf._core.loop import at, scan
+from jaxinf._core.maths import compensated_add, nan_unless, select
+from jaxinf._core.status import Status
+from jaxinf.linalg.matrix import SMALL, padded, product
+from jaxinf.switching.hypotheses import (
+    Hypotheses,
+    Moments,
+    log_density,
+    mean_in_lanes,
+    repeated,
+    tiled,
+    times,
+)
+from jaxinf.switching.plan import Moment, Plan, Setting, Stage
+from jaxinf.switching.weights import Weights
+
+Keep = Literal["nothing", "moments", "hypotheses"]
+# JAX 0.10 cannot put a reduction over this many entries into a kernel.
+_LARGEST_REDUCTION = 4096
+LARGEST_ARRAY = 1 << 30
+
+
+class Stepper(abc.ABC):
+    """How hypotheses branch, and are merged again. It holds no array."""
+
+    @abc.abstractmethod
+    def advance(
+        self, before: Hypotheses, stage: Stage, observation: Array, inputs: Array | None, sharpness: Any
+    ) -> tuple[Hypotheses, Weights]:
+        """The hypotheses a step later, not yet normalised, and the share of each old one in each new one."""
+
+    @abc.abstractmethod
+    def largest_array(self, lanes: int, n: int, m: int) -> int:
+        """The most entries that an array has within a step."""
+
+
+def step_size(n: int, m: int, sources: int, lanes: int) -> int:
+    """`largest_array` for a move and a look from factors with that many sources."""
+    return lanes * max(n * n * sources, m * n * (sources + n), (n + m) * (sources + n + m))
+
+
+class Tally(NamedTuple):
+    """The log-likelihood so far, and what has gone wrong."""
+
+    total: Array
+    error: Array  # of rounding
+    status: Array
+
+    @classmethod
+    def empty(cls, dtype: Any, status: Any = 0) -> "Tally":
+        return cls(jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.asarray(status, jnp.int32))
+
+    def after(self, hypotheses: Hypotheses, counts: Any = True) -> tuple[Hypotheses, "Tally"]:
+        """The hypotheses normalised, and the tally with their sum if it `counts`."""
+        total, weights = hypotheses.weights.shared()
+        hypotheses, overflows = hypotheses._replace(weights=weights).within_range()
+        overflows |= ~(jnp.abs(total.log) < jnp.finfo(total.log.dtype).max / 8)
+        found = jnp.where(total.order > 0, Status.IMPOSSIBLE_OBSERVATIONS.value, 0)
+        found = jnp.where(overflows, Status.OVERFLOW.value, found).astype(jnp.int32)
+        summed, error = compensated_add(self.total, self.error, jnp.where(counts, total.logarithm(), 0))
+        return hypotheses, Tally(
+            summed, lax.stop_gradient(error), jnp.where(self.status == 0, found, self.status)
+        )
+
+
+def forward(stepper: Stepper, plan: Plan, keep: Keep) -> tuple[Tally, Any]:
+    """Filter. What is kept of each step comes with whether it is sound, which padding need not be.
+
+    If nothing is kept, the second result is the probabilities at the last observed step.
+    """
+
+    def step(setting: Setting, carry: Any, moment: Moment) -> tuple[Any, Any]:
+        hypotheses, tally, settled = carry
+        arguments = setting.at(moment), moment.observation, moment.inputs, setting.sharpness
+        hypotheses, links = stepper.advance(hypotheses, *arguments)
+        hypotheses, tally = tally.after(hypotheses, moment.matters)
+        kept: Any = None
+        if keep != "nothing":
+            kept = hypotheses.moments() if keep == "moments" else (hypotheses, links), tally.status == 0
+        return (hypotheses, tally, select(moment.matters, (tally.status, hypotheses.weights), settled)), kept
+
+    n, m, tally = len(plan.start.mean), plan.moments.observation.shape[1], Tally.empty(plan.start.mean.dtype)
+    loop = _loop(plan, stepper.largest_array(plan.start.lanes, n, m))
+    start = plan.start, tally, (tally.status, plan.start.weights)
+    (_, tally, (status, weights)), kept = loop(step, plan.setting, start, plan.moments)
+    return tally._replace(status=status), weights.probs() if keep == "nothing" else kept
+
+
+def filtered(stepper: Stepper, plan: Plan) -> tuple[Tally, Moments]:
+    """The moments of each step. They are NaN from where padding overflows."""
+    tally, (moments, is_sound) = forward(stepper, plan, "moments")
+    return tally, jax.vmap(nan_unless)(is_sound, moments)
+
+
+def smoothed(stepper: Stepper, plan: Plan, corrected: bool) -> tuple[Tally, tuple[Moments, Array]]:
+    """The moments of each step given all, and the expected numbers of moves between hypotheses."""
+    tally, ((hypotheses, links), is_sound) = forward(stepper, plan, "hypotheses")
+
+    def step(setting: Setting, carry: Any, now: Any) -> tuple[Any, Moments]:
+        (later, counts, failed), (own, links, moment) = carry, now
+        earlier, pairs, overflows = _step_back(own, later, links, setting, moment, corrected)
+        earlier = select(moment.matters, earlier, own)
+        counts += jnp.where(moment.matters, pairs, 0)
+        return (earlier, counts, failed | (moment.matters & overflows)), earlier.moments()
+
+    # Each step goes with the move out of it. The last has none, so it is like a step before padding.
+    following = jax.tree.map(lambda leaf: padded(leaf[1:], (0, 1)), (links, plan.moments))
+    (n, lanes), last = plan.start.mean.shape, at(hypotheses, len(is_sound) - 1)
+    loop = _loop(plan, step_size(n, n, n, lanes**2))
+    start = last, jnp.zeros((lanes, lanes), last.mean.dtype), jnp.bool(False)
+    (_, counts, failed), moments = loop(step, plan.setting, start, (hypotheses, *following), reverse=True)
+    status = jnp.where((tally.status == 0) & failed, Status.OVERFLOW.value, tally.status)
+    return tally._replace(status=status), (jax.vmap(nan_unless)(is_sound, moments), counts)
+
+
+def _step_back(
+    own: Hypotheses, later: Hypotheses, links: Weights, setting: Setting, moment: Moment, corrected: bool
+) -> tuple[Hypotheses, Array, Array]:
+    """Rauch-Tung-Striebel for each pair of hypotheses, in which the later state acts as an observation.
+
+    Also returns the probability of each pair, and whether one overflowed.
+    """
+    count, stage = own.lanes, setting.at(moment)
+    transition, after = repeated((stage.transition, later), count**2)
+    before = tiled(own, count**2)
+    update, cov = before.cov.conditioned(transition.matrix, transition.cov, jnp.ones(before.mean.shape, bool))
+    innovation = times(update.decorrelate, after.mean - mean_in_lanes(transition, before.mean, moment.inputs))
+    cov = cov.plus(after.cov.mapped(product(update.gain, update.decorrelate)))
+    each = Hypotheses(before.weights, before.mean + times(update.gain, innovation), cov)
+    if corrected:
+        prior = own.weights.in_rows(count).times(stage.chain)
+        # Densities on supports of different dimensions cannot be compared.
+        ranks = (update.precisions != 0).sum(0, dtype=jnp.int32).reshape(count, count).T
+        alike = jnp.all(ranks == ranks.max(0, keepdims=True), 0, keepdims=True)
+        logs = log_density(update, innovation).reshape(count, count).T
+        links = prior.scaled(jnp.where(alike, logs, 0)).shared()[1]
+    pairs = links.times(later.weights.in_rows(1))
+    each, overflows = each._replace(weights=jax.tree.map(lambda leaf: leaf.T.ravel(), pairs)).within_range()
+    earlier = each.collapsed(each.weights.in_rows(count))[0].narrowed(setting.sharpness)
+    return earlier._replace(weights=earlier.weights.shared()[1]), pairs.probs(), overflows
+
+
+def _loop(plan: Plan, size: int) -> Callable[..., Any]:
+    """The scan for a step whose largest array has this size."""
+    (n, lanes), m = plan.start.mean.shape, plan.moments.observation.shape[1]
+    if size > LARGEST_ARRAY:
+        raise ValueError(
+            f"{lanes} hypotheses on a state of {n} dimensions need {size:.1e} numbers in each step, and the"
+            f" limit is {LARGEST_ARRAY:.1e}: use fewer, or a particle method"
+        )
+
+    def plain(step: Any, setting: Setting, carry: Any, xs: Any, reverse: bool = False) -> Any:
+        return lax.scan(functools.partial(step, setting), carry, xs, reverse=reverse)
+
+    is_small = size < _LARGEST_REDUCTION and max(n, m) <= SMALL
+    return scan if is_small and plan.setting.sharpness is None else plain
