@@ -8,11 +8,11 @@ from typing import Any
 from jax import Array
 
 from jaxinf._core.algorithm import Algorithm
-from jaxinf._core.arguments import as_count, as_key
+from jaxinf._core.arguments import as_count, as_key, as_lag
 from jaxinf._core.records import record, static
 from jaxinf._core.sample import PosteriorSample
 from jaxinf.kalman import GaussianFiltered, GaussianForecast, GaussianSmoothed, Innovations
-from jaxinf.linearized import smoothing, tasks
+from jaxinf.linearized import online, smoothing, tasks
 from jaxinf.linearized.linearizers import Nodes, on_axes, on_grid
 from jaxinf.statespace.calls import call
 
@@ -76,6 +76,22 @@ class Linearized(Algorithm, abc.ABC):
         """See `jaxinf.sample_posterior`."""
         options = self.checked(), as_key(key), None if draws is None else as_count(draws, "draws")
         return call(smoothing.sample_posterior, model, observations, inputs, mask, *options)
+
+    def begin(self, model: Any, *, lag: int = 0) -> online.LinearizedBelief:
+        """See `jaxinf.begin`."""
+        if as_lag(lag):
+            raise ValueError(f"lag is {lag}, but {type(self).__name__} has no fixed-lag smoother")
+        return online.begin(self.checked(), model)
+
+    def update(
+        self, model: Any, belief: Any, observation: Any, *, inputs: Any = None, mask: Any = None
+    ) -> Any:
+        """See `jaxinf.update`."""
+        return online.update(model, belief, observation, inputs, mask)
+
+    def predict(self, model: Any, belief: Any, *, inputs: Any = None) -> Any:
+        """See `jaxinf.predict`."""
+        return online.predict(model, belief, inputs)
 
 
 @record

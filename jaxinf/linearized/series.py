@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxinf._core.maths import compensated_add, constant_unless, select
 from jaxinf._core.status import Status
+from jaxinf._core.vetting import vetted_scan
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import padded
@@ -22,6 +23,7 @@ class Passed(NamedTuple):
     """All of one step."""
 
     moment: Moment
+    before: Estimate
     move: Move  # meaningless at the first step
     prior: Estimate
     look: Look
@@ -66,56 +68,44 @@ def verdict(estimate: Estimate, look: Look | None = None) -> Array:
     return jnp.where(is_finite, found, Status.NONFINITE_MODEL.value).astype(jnp.int32)
 
 
-def follow(plan: Plan, problem: Posed, status: Array) -> tuple[Carried, Any]:
-    """The end of a series and its readings, given its arguments' status. A failure has no derivatives."""
-    expect_gaussian(plan.method, initial=problem.initial, **problem.dynamics._asdict())
-    return _follow(plan, problem, status)
+def steps_of(problem: Posed, live: Array | None) -> tuple[Moment, Array, Array | None]:
+    """For each step its moment, whether it is the first, and whether it has derivatives."""
+    return problem.moments, jnp.arange(len(problem.moments.matters), dtype=jnp.int32) == 0, live
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _follow(plan: Plan, problem: Posed, status: Array) -> tuple[Carried, Any]:
-    return _run(plan, problem, status, problem.moments.matters)
-
-
-@_follow.defjvp
-def _follow_jvp(plan: Plan, primals: Any, tangents: Any) -> Any:
-    # Zero times NaN is NaN, so the derivatives are cut off before any step that is going to fail.
-    problem, status = primals
-    fate = _follow(Plan(plan.method), lax.stop_gradient(problem), status)[0]
-    success, live = fate.status == Status.SUCCESS.value, problem.moments.matters | fate.is_finite
-
-    def gated(problem: Posed) -> Any:
-        return constant_unless(success, _run(plan, constant_unless(success, problem), status, live))
-
-    return jax.jvp(gated, (problem,), (tangents[0],))
-
-
-def _run(plan: Plan, problem: Posed, status: Array, live: Array) -> tuple[Carried, Any]:
+def run(plan: Plan, problem: Posed, status: Array, live: Array | None = None) -> tuple[Carried, Any]:
+    """The end of a series and its readings. To be differentiated, it needs to be told the `live` steps."""
     first = first_estimate(problem.initial)
     zero = jnp.zeros((), first.spread.slack.dtype)
-    steps = problem.moments, jnp.arange(len(live), dtype=jnp.int32) == 0, live
-    start = Carried(first, zero, zero, status, jnp.bool(True))
+    start, steps = Carried(first, zero, zero, status, jnp.bool(True)), steps_of(problem, live)
+    if live is None:
+        return vetted_scan(functools.partial(_step, plan), problem.dynamics, start, steps)
     return lax.scan(functools.partial(_step, plan, problem.dynamics), start, steps)
+
+
+def advance(plan: Plan, is_first: Array, dynamics: Dynamics, moment: Moment, before: Estimate) -> Passed:
+    """A prediction, except at the first step, and an update."""
+    transition, emission = dynamics.at(moment)
+    prior, move = predict(plan.method, *constant_unless(~is_first, (transition, before, moment.inputs)))
+    prior = select(is_first, _widened(before, len(prior.spread.factor.variances)), prior)
+    seen = moment.observation, moment.observed, moment.inputs
+    posterior, look = update(plan.method, emission, prior, *seen, len(move.matrix) * plan.recalls)
+    return Passed(moment, before, move, prior, look, posterior)
 
 
 def _step(plan: Plan, dynamics: Dynamics, carried: Carried, now: Any) -> tuple[Carried, Any]:
     moment, is_first, is_live = now
-    dynamics, moment, before = constant_unless(is_live, (dynamics, moment, carried.estimate))
-    transition, emission = dynamics.at(moment)
-    prior, move = predict(plan.method, *constant_unless(~is_first, (transition, before, moment.inputs)))
-    prior = select(is_first, _widened(before, len(prior.spread.factor.variances)), prior)
-    recalled = len(move.matrix) * plan.recalls
-    seen = moment.observation, moment.observed, moment.inputs
-    posterior, look = update(plan.method, emission, prior, *seen, recalled)
 
-    found = verdict(posterior, look)
+    def gated(tree: Any) -> Any:
+        return tree if is_live is None else constant_unless(is_live, tree)
+
+    passed = advance(plan, is_first, *gated((dynamics, moment, carried.estimate)))
+    found, log_density = verdict(passed.posterior, passed.look), passed.look.log_density
     status = jnp.where((carried.status == Status.SUCCESS.value) & moment.matters, found, carried.status)
-    total, error = compensated_add(
-        carried.total, carried.error, jnp.where(moment.matters, look.log_density, 0)
-    )
+    total, error = compensated_add(carried.total, carried.error, jnp.where(moment.matters, log_density, 0))
     is_finite = carried.is_finite & (found == Status.SUCCESS.value)
-    read = plan.read and constant_unless(is_live, plan.read(Passed(moment, move, prior, look, posterior)))
-    return Carried(posterior, total, lax.stop_gradient(error), status, is_finite), read
+    read = plan.read and gated(plan.read(passed))
+    return Carried(passed.posterior, total, lax.stop_gradient(error), status, is_finite), read
 
 
 def _widened(estimate: Estimate, sources: int) -> Estimate:

@@ -16,8 +16,9 @@ from jaxinf._core.status import Status
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman.stepwise.means import answered
 from jaxinf.linalg.matrix import apply, product, symmetric_part
+from jaxinf.linearized.derivatives import follow
 from jaxinf.linearized.linearizers import transport
-from jaxinf.linearized.series import Passed, Plan, follow, verdict
+from jaxinf.linearized.series import Passed, Plan, verdict
 from jaxinf.statespace.points import moved
 from jaxinf.statespace.posing import Posed
 
@@ -81,7 +82,7 @@ def sample_posterior(problem: Posed, status: Array, method: Any, key: Array, dra
 
 
 def _read(passed: Passed) -> tuple[Linear, Anchor]:
-    moment, move, _, look, posterior = passed
+    moment, _, move, _, look, posterior = passed
     residual = jnp.where(moment.observed, look.sight.residual, jnp.nan)
     linear = Linear(move.matrix, move.noise.cov(), look.sight.matrix, look.sight.noise.cov(), residual)
     step = apply(look.update.gain, look.innovation)

@@ -9,7 +9,8 @@ from jax import Array
 from jaxinf._core.maths import sqrt_or_zero
 from jaxinf.kalman import GaussianFiltered, GaussianForecast, Innovations
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.linearized.series import Passed, Plan, follow
+from jaxinf.linearized.derivatives import follow, total
+from jaxinf.linearized.series import Passed, Plan
 from jaxinf.linearized.spreads import added, mapped
 from jaxinf.statespace.posing import Posed
 
@@ -23,8 +24,8 @@ class Likelihood(NamedTuple):
 
 def log_likelihood(problem: Posed, status: Array, method: Any) -> Likelihood:
     """The task of `jaxinf.log_likelihood`."""
-    end = follow(Plan(method), problem, status)[0]
-    return Likelihood(answered(end.status, (), end.total)[1], end.status)
+    value, status = total(method, problem, status)
+    return Likelihood(answered(status, (), value)[1], status)
 
 
 def filter(problem: Posed, status: Array, method: Any) -> GaussianFiltered:

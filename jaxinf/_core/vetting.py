@@ -1,0 +1,179 @@
+"""A loop with a user's function in it, compiled as one kernel if every operation is known to allow that.
+
+The lists hold what compiles in a kernel on every supported JAX. Anything else gets the ordinary loop.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+
+from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.loop import at, put
+from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
+
+# From this many entries XLA hands an operation to a library or to several threads.
+MOST_ENTRIES = 4095
+LONGEST_BLOCK = 256
+
+_ARITHMETIC = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh
+    cumsum div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min
+    mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+"""
+_REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+_MOVES = """
+    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather iota optimization_barrier pad
+    platform_index reshape rev slice split squeeze stack stop_gradient tile transpose unstack
+"""
+_CALLS = """
+    closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call custom_vmap_call jit
+    remat2 scan while xla_metadata_call
+"""
+SAFE = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES} {_CALLS}".split())
+_DTYPES = frozenset(
+    map(np.dtype, ("bool", "int32", "int64", "uint32", "float32", "float64", jax.dtypes.float0))
+)
+
+
+def _is_jaxpr(part: Any) -> bool:
+    return isinstance(part, Jaxpr | ClosedJaxpr)
+
+
+def _inner(parameters: Any) -> list[Any]:
+    return list(filter(_is_jaxpr, jax.tree.leaves(parameters)))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, and of those inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in _inner(list(equation.params.values())):
+            yield from equations(inner)
+
+
+def obstacles(jaxpr: Any) -> set[str]:
+    """The operations in a jaxpr that are not known to compile in a kernel."""
+    return {equation.primitive.name for equation in equations(jaxpr) if not _is_safe(equation)}
+
+
+def _is_safe(equation: Any) -> bool:
+    name = equation.primitive.name
+    if not all(_is_small(value.aval) for value in (*equation.invars, *equation.outvars)):
+        return False
+    if name == "dot_general":
+        return _terms(equation) <= MOST_ENTRIES and equation.outvars[0].aval.dtype.kind == "f"
+    # At a single place, a scatter compiles as the update of a slice.
+    return equation.invars[1].aval.ndim == 1 if name in ("scatter", "scatter-add") else name in SAFE
+
+
+def _is_small(value: Any) -> bool:
+    return getattr(value, "dtype", None) in _DTYPES and math.prod(value.shape) <= MOST_ENTRIES
+
+
+def _terms(equation: Any) -> int:
+    """The number of multiplications in a `dot_general`."""
+    (summed, _), _ = equation.params["dimension_numbers"]
+    return math.prod((*equation.outvars[0].aval.shape, *(equation.invars[0].aval.shape[i] for i in summed)))
+
+
+def _written_out(dimensions: Any, dtype: np.dtype, a: Array, b: Array) -> Array:
+    """`lax.dot_general` as a sum of products."""
+
+    def arranged(x: Array, summed: Any, batch: Any) -> Array:
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        return x.astype(dtype).transpose(*batch, *free, *summed)
+
+    summed, batch = dimensions
+    a, b = map(arranged, (a, b), summed, batch)
+    own, other = a.ndim - len(summed[0]), b.ndim - len(summed[1]) - len(batch[1])
+    a = lax.expand_dims(a, range(own, own + other))
+    b = lax.expand_dims(b, range(len(batch[0]), own))
+    return (a * b).sum(tuple(range(own + other, a.ndim)), dtype)
+
+
+def _without_products(part: Any) -> Any:
+    """A jaxpr with each product written out. XLA merges even small ones into calls of a library."""
+    if not _is_jaxpr(part):
+        return part
+    if not isinstance(part, Jaxpr):
+        return ClosedJaxpr(_without_products(part.jaxpr), part.consts)
+
+    def rewritten(equation: Any) -> Any:
+        if equation.primitive.name != "dot_general":
+            own = {name: value for name, value in equation.params.items() if _inner(value)}
+            return equation.replace(params=equation.params | jax.tree.map(_without_products, own))
+        options = equation.params["dimension_numbers"], equation.outvars[0].aval.dtype
+        operands = (jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars)
+        (call,) = jax.make_jaxpr(jax.jit(functools.partial(_written_out, *options)))(*operands).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    has_products = any(equation.primitive.name == "dot_general" for equation in equations(part))
+    return part.replace(eqns=list(map(rewritten, part.eqns))) if has_products else part
+
+
+def vetted_scan(
+    step: Callable[[Any, Any, Any], tuple[Any, Any]],
+    constants: Any,
+    carry: Any,
+    xs: Any,
+    *,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`lax.scan` of `step(constants, carry, x)`, which closes over no array but may hold any operation."""
+    step = jax.jit(functools.partial(step))  # traced once for all schedules, and not kept afterwards
+
+    def plain(constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+        return lax.scan(lambda carry, x: step(constants, carry, x), carry, xs, reverse=reverse)
+
+    one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), xs)
+    jaxpr, (_, output) = jax.make_jaxpr(step, return_shape=True)(constants, carry, one)
+    if not len(jax.tree.leaves(xs)[0]) or obstacles(jaxpr):
+        return plain(constants, carry, xs)
+    safe, structure = _without_products(jaxpr), jax.tree.structure((carry, output))
+
+    def safe_step(*arguments: Any) -> Any:
+        return jax.tree.unflatten(structure, jaxpr_as_fun(safe)(*jax.tree.leaves(arguments)))
+
+    return tuned(plain, functools.partial(_in_blocks, safe_step, reverse, output))(constants, carry, xs)
+
+
+def _in_blocks(step: Any, reverse: bool, output: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+    """The scan as one kernel for each block. The first is the short one, and the next overwrites its rest."""
+    steps, rows = (
+        len(jax.tree.leaves(xs)[0]),
+        jax.tree.leaves((jax.eval_shape(lambda xs: at(xs, 0), xs), output)),
+    )
+    row_bytes = max(1, *(row.size * row.dtype.itemsize for row in rows))
+    size = min(steps, LONGEST_BLOCK, LARGEST_BLOCK_BYTES // row_bytes)
+    count, padding = -(-steps // size), -steps % size
+
+    def blank(length: int) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), output)
+
+    @one_kernel
+    def kernel(constants: Any, carry: Any, xs: Any, length: Array) -> tuple[Any, Any]:
+        def advance(i: Array, partial: tuple[Any, Any]) -> tuple[Any, Any]:
+            i = size - 1 - i if reverse else i
+            carry, result = step(constants, partial[0], lax.optimization_barrier(at(xs, i)))
+            return carry, put(partial[1], i, result)
+
+        return lax.fori_loop(jnp.int32(0), length, advance, (carry, blank(size)))
+
+    def block(index: Array, partial: tuple[Any, Any]) -> tuple[Any, Any]:
+        travelled = jnp.maximum(index * size - padding, 0)
+        offset = steps - size - travelled if reverse else travelled
+        own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, size), xs)
+        length = jnp.where(index == 0, size - padding, size).astype(jnp.int32)
+        carry, results = kernel(constants, partial[0], own, length)
+        return carry, jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 0), partial[1], results
+        )
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), block, (carry, blank(steps)))

@@ -1,0 +1,147 @@
+"""The filter one step at a time, in constant memory."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinf._core.arguments import as_array, float_dtype
+from jaxinf._core.loop import at
+from jaxinf._core.maths import compensated_add
+from jaxinf._core.records import record
+from jaxinf._core.status import Result, Status
+from jaxinf._core.traced import constant_if_failed
+from jaxinf.gaussian import Gaussian
+from jaxinf.kalman import LinearGaussianSSM
+from jaxinf.kalman.model import is_varying
+from jaxinf.kalman.stepwise.means import answered
+from jaxinf.kalman.stepwise.spread import Spread
+from jaxinf.linearized import step
+from jaxinf.linearized.series import expect_gaussian, verdict
+from jaxinf.linearized.spreads import triangular
+from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
+from jaxinf.statespace.calls import call
+from jaxinf.statespace.points import as_point
+from jaxinf.statespace.posing import Posed
+
+# Stands in for a part of the model that a call does not use, and that may need inputs which it lacks.
+_UNUSED = Density(lambda key, state, *inputs: state)
+
+
+@record
+class LinearizedBelief(Result):
+    """What is known about the present state, from `begin`, `update` or `predict`.
+
+    Attributes:
+        mean, cov: of the state. On a manifold, `cov` is that of a step from `mean`.
+        log_likelihood: of all observations so far.
+        status: a `Status` code. A belief that has failed stays failed, with NaN for its moments.
+        method: the algorithm that carries it on.
+        memory: the covariance in factored form, which later steps read, and the total's rounding error.
+    """
+
+    mean: Any
+    cov: Array
+    log_likelihood: Array
+    status: Array
+    method: Any
+    memory: tuple[Spread, Array] = dataclasses.field(repr=False)
+
+
+def begin(method: Any, model: Any) -> LinearizedBelief:
+    """See `jaxinf.begin`."""
+    _expect_constant(model)
+    like = np.zeros((), float_dtype(model))
+    if not isinstance(model, LinearGaussianSSM) or isinstance(model.initial, Gaussian):
+        model = GeneralSSM(model.initial, _UNUSED, Density(_given, parameters=like))
+    return call(_begin, model, None, None, None, method, ahead=1)
+
+
+def predict(model: Any, belief: LinearizedBelief, inputs: Any) -> LinearizedBelief:
+    """See `jaxinf.predict`."""
+    _expect_constant(model)
+    model = GeneralSSM(Density(_given, parameters=belief.mean), model.transition, _UNUSED)
+    return call(_predict, model, None, _as_series(inputs, "inputs"), None, belief, ahead=1)
+
+
+def update(
+    model: Any, belief: LinearizedBelief, observation: Any, inputs: Any, mask: Any
+) -> LinearizedBelief:
+    """See `jaxinf.update`."""
+    _expect_constant(model)
+    model = GeneralSSM(Density(_given, parameters=belief.mean), _UNUSED, model.emission)
+    observation = as_point(observation, "observation", float_dtype(model, observation, inputs))
+    series = jax.tree.map(lambda leaf: leaf[None], observation)
+    return call(_update, model, series, _as_series(inputs, "inputs"), _as_series(mask, "mask"), belief)
+
+
+def _expect_constant(model: Any) -> None:
+    if not isinstance(model, GeneralSSM | NonlinearSSM | LinearGaussianSSM):
+        raise ValueError(f"model is of type {type(model).__name__}: expected a NonlinearSSM")
+    if any(map(is_varying, jax.tree.leaves(model, is_leaf=is_varying))):
+        raise ValueError("model holds a TimeVarying, but a belief has no clock: pass each step's own model")
+
+
+def _given(value: Any, *unused: Any) -> Any:
+    return value
+
+
+def _as_series(value: Any, name: str) -> Any:
+    return None if value is None else as_array(value, name)[None]
+
+
+def _begin(problem: Posed, status: Array, method: Any) -> LinearizedBelief:
+    expect_gaussian(method, initial=problem.initial)
+
+    def run() -> tuple[LinearizedBelief, Array]:
+        first = step.first_estimate(problem.initial)
+        zero = jnp.zeros((), first.spread.slack.dtype)
+        return _belief(method, first, (zero, zero), status, verdict(first))
+
+    return constant_if_failed(run)
+
+
+def _predict(problem: Posed, status: Array, belief: LinearizedBelief) -> LinearizedBelief:
+    law, method = problem.dynamics.transition, belief.method
+    expect_gaussian(method, transition=law)
+
+    def run() -> tuple[LinearizedBelief, Array]:
+        before, totals = _recalled(belief, law)
+        mean, spread = step.predict(method, law, before, at(problem.moments, 0).inputs)[0]
+        after = step.Estimate(mean, triangular(spread))
+        return _belief(method, after, totals, belief.status, status, verdict(after))
+
+    return constant_if_failed(run)
+
+
+def _update(problem: Posed, status: Array, belief: LinearizedBelief) -> LinearizedBelief:
+    law, method = problem.dynamics.emission, belief.method
+    expect_gaussian(method, emission=law)
+
+    def run() -> tuple[LinearizedBelief, Array]:
+        (prior, totals), now = _recalled(belief, law), at(problem.moments, 0)
+        after, look = step.update(method, law, prior, now.observation, now.observed, now.inputs)
+        totals = compensated_add(*totals, look.log_density)
+        return _belief(method, after, totals, belief.status, status, verdict(after, look))
+
+    return constant_if_failed(run)
+
+
+def _recalled(belief: LinearizedBelief, law: Any) -> tuple[step.Estimate, tuple[Array, Array]]:
+    held = step.Estimate(belief.mean, belief.memory[0]), (belief.log_likelihood, belief.memory[1])
+    return jax.tree.map(lambda leaf: leaf.astype(law.noise.matrix.dtype), held)
+
+
+def _belief(
+    method: Any, estimate: step.Estimate, totals: Any, *statuses: Array
+) -> tuple[LinearizedBelief, Array]:
+    """The belief with the first status that is a failure, and whether there was none."""
+    status = statuses[0]
+    for later in statuses[1:]:
+        status = jnp.where(status == Status.SUCCESS.value, later, status)
+    (mean, cov), total = answered(status, (estimate.mean, estimate.cov()), totals[0])
+    memory = estimate.spread, jax.lax.stop_gradient(totals[1])
+    return LinearizedBelief(mean, cov, total, status, method, memory), status == Status.SUCCESS.value
