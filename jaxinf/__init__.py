@@ -79,7 +79,7 @@ from jaxinf.nonlinear import (
 )
 from jaxinf.observed import VAR, MarkovChain
 from jaxinf.particle import Particle, ParticleBelief, ParticleFiltered, ParticleSmoothed
-from jaxinf.propagation import likelihoods
+from jaxinf.propagation import AssumedDensity, ExpectationPropagation, PropagationSmoothed, likelihoods
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
 from jaxinf.switching import GPB2, IMM, SwitchingSSM
 from jaxinf.verbs import (
@@ -105,6 +105,7 @@ __all__ = [
     "IMM",
     "VAR",
     "AdditiveNormal",
+    "AssumedDensity",
     "AutoregressiveHMM",
     "Banded",
     "Barron",
@@ -120,6 +121,7 @@ __all__ = [
     "Diffuse",
     "Discriminative",
     "Dogleg",
+    "ExpectationPropagation",
     "Extended",
     "FactorialHMM",
     "Fit",
@@ -170,6 +172,7 @@ __all__ = [
     "ParticleFiltered",
     "ParticleSmoothed",
     "PosteriorSample",
+    "PropagationSmoothed",
     "Ridge",
     "Sample",
     "SemiMarkovHMM",

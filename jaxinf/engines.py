@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jaxinf import families, hmm, kalman, statespace, switching
+from jaxinf import families, hmm, kalman, propagation, statespace, switching
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_key
 from jaxinf.families import Expandable
@@ -36,13 +36,15 @@ ENGINES: dict[type, ModuleType] = {
 _WITHOUT_KEY = ("sample_posterior", "update", "predict")
 
 
-def default_method(model: Model) -> Algorithm | None:
+def default_method(model: Model, name: str = "filter") -> Algorithm | None:
     """The algorithm for the verbs that a model has no exact form of."""
     if isinstance(model, GeneralSSM):
         return Particle()
     if isinstance(model, NonlinearSSM):
         if any(isinstance(part, Density) for part in vars(model).values()):
             return Particle()
+        if isinstance(model.emission, propagation.likelihoods.Likelihood):
+            return propagation.default_method(model, name)
         return Unscented()
     if isinstance(model, SwitchingSSM):
         return switching.GPB2()
@@ -53,7 +55,7 @@ def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> 
     """The function that answers a verb, with the inputs and the key filled in."""
     engine, kind, words = engine_of(model), type(model).__name__, name.replace("_", " ")
     if method is None and not hasattr(engine, name):
-        method = default_method(model)
+        method = default_method(model, name)
         if not hasattr(method, name):
             raise ValueError(f"model is of type {kind}, which has no {words}")
     if isinstance(method, type) and issubclass(method, Algorithm):

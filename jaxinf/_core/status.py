@@ -81,6 +81,9 @@ class Status(enum.IntEnum):
 
     # Failures of approximate inference, for which no argument is to blame.
     VANISHED_WEIGHTS = 70, "every particle has weight zero at failed_step: use more, or a better proposal"
+    UNSETTLED_SITES = 74, "expectation propagation did not converge: raise max_iterations, or use Particle"
+    UNRESOLVED_LIKELIHOOD = 75, "the likelihood is NaN near the state, or too rough to integrate"
+    IMPROPER_POSTERIOR = 76, "rounding left the posterior without a valid covariance: use float64"
     UNDEFINED_DENSITY = 77, "a log-density is NaN or +inf at failed_step, as is that of a singular covariance"
     NO_DENSITY = (
         78,

@@ -1,0 +1,110 @@
+"""The mass, mean and variance of a Gaussian times a likelihood, in one dimension.
+
+A grid over the Gaussian serves if it can be seen to resolve the product. Otherwise `panels` places the nodes.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.maths import constant_unless, select, sqrt_or_zero
+from jaxinf._core.members import rarely
+from jaxinf._core.status import Status
+from jaxinf.propagation.panels import Product, adapted_rule
+
+
+class Tilt(NamedTuple):
+    """The product, and the site exp(slope (η − mean) − precision (η − mean)² / 2) that matches it."""
+
+    log_mass: Array
+    mean: Array
+    ratio: Array  # of its variance to the Gaussian's
+    slope: Array
+    precision: Array  # negative if the likelihood widens the Gaussian
+    status: Array
+
+
+@jax.jit
+def tilted(product: Product, observed: Array) -> Tilt:
+    """The moments of a product. If nothing is observed, they are the Gaussian's."""
+    found = jax.checkpoint(_tilted, prevent_cse=False)(constant_unless(observed, product), observed)
+    zero = jnp.zeros_like(product.mean)
+    return select(observed, found, Tilt(zero, product.mean, zero + 1, zero, zero, jnp.int32(0)))
+
+
+def _tilted(product: Product, observed: Array) -> Tilt:
+    fixed, limits = lax.stop_gradient(product), jnp.finfo(product.mean.dtype)
+    reach, count = (10, 128) if limits.bits == 64 else (8, 96)
+    z, spacing = np.linspace(-reach, reach, count, dtype=limits.dtype), 2 * reach / (count - 1)
+    rises = fixed.rises(fixed.mean, jnp.sqrt(fixed.variance) * z)[0]
+    is_flat = jnp.abs(rises).max() <= 8 * math.sqrt(limits.eps)
+    is_resolved = _is_resolved(fixed, z, rises)
+
+    # Each form sees only arguments that suit it, since an unused NaN would still spoil a gradient.
+    on_grid = constant_unless(is_resolved & ~is_flat, product)
+    steps = sqrt_or_zero(on_grid.variance) * jnp.where(rises > math.log(limits.tiny), z, 0)
+    logs = jnp.where(rises > math.log(limits.tiny), on_grid.rises(on_grid.mean, steps)[0], -jnp.inf)
+    usual = _summary(on_grid, on_grid.mean, z, logs - z**2 / 2, spacing, jnp.int32(0))
+    usual = select(is_flat, _by_taylor(constant_unless(is_flat, product)), usual)
+    is_hard = observed & ~is_resolved & ~is_flat
+    # The checkpoint keeps the usual case from saving zeros in place of the other's intermediates.
+    found = rarely(
+        is_hard, lambda: jax.checkpoint(_by_panels)(constant_unless(is_hard, product), is_hard), usual
+    )
+    is_finite = jnp.isfinite(found.log_mass + found.slope + found.precision)
+    return found._replace(status=jnp.where(is_finite, found.status, Status.NONFINITE_MODEL.value))
+
+
+def _is_resolved(product: Product, z: np.ndarray, rises: Array) -> Array:
+    """Whether the product has died out at the ends, is smooth between nodes, and hides no peak."""
+    eps, logs = float(jnp.finfo(z.dtype).eps), rises - z**2 / 2
+    weights = jnp.exp(logs - logs.max())
+    # The error of the trapezoidal rule is the spectrum at a period of one node, about the square of this.
+    phases = math.tau / 2.2 * np.arange(len(z))
+    ripple = sum(jnp.abs((weights * wave(phases).astype(z.dtype)).sum()) for wave in (np.cos, np.sin))
+    step = product.landmark() - product.mean
+    peak = product.rises(product.mean, step[None])[0][0]
+    may_hide = (peak > rises.max() + 0.5) & (
+        peak - step**2 / (2 * product.variance) > logs.max() + math.log(eps)
+    )
+    return (ripple <= math.sqrt(eps) / 4 * weights.sum()) & (weights[0] + weights[-1] <= eps) & ~may_hide
+
+
+def _summary(product: Product, anchor: Array, s: Any, logs: Array, weights: Any, status: Array) -> Tilt:
+    """From nodes `s` deviations away from an anchor, with the log of the product over its value there."""
+    deviation, peak = jnp.sqrt(product.variance), lax.stop_gradient(logs.max())
+    weights = weights * jnp.exp(logs - peak)
+    mass = weights.sum()
+    shift = (weights * s).sum() / mass
+    ratio = (weights * (s - shift) ** 2).sum() / mass
+    z = (anchor - product.mean) / deviation
+    log_mass = product.log_likelihood(anchor) - z**2 / 2 + peak + jnp.log(mass / math.sqrt(math.tau))
+    precision = (1 / ratio - 1) / product.variance
+    return Tilt(log_mass, anchor + deviation * shift, ratio, (z + shift) / deviation, precision, status)
+
+
+def _by_taylor(product: Product) -> Tilt:
+    """For a Gaussian so narrow that the likelihood is a parabola over it. Its variance may be zero."""
+
+    def value_and_slope(offset: Array) -> tuple[Array, Array]:
+        return jax.jvp(product.log_likelihood, (offset,), (jnp.ones_like(offset),))
+
+    one = jnp.ones_like(product.mean)
+    (value, slope), (_, curvature) = jax.jvp(value_and_slope, (product.mean,), (one,))
+    ratio = 1 / (1 - curvature * product.variance)
+    shift = slope * ratio * product.variance
+    log_mass = value + (slope * shift + jnp.log(ratio)) / 2
+    return Tilt(log_mass, product.mean + shift, ratio, slope * ratio, -curvature, jnp.int32(0))
+
+
+def _by_panels(product: Product, is_wanted: Array) -> Tilt:
+    # The nodes stay where they are as the Gaussian moves, so a sharp likelihood is not differentiated.
+    anchor, steps, weights, is_resolved = adapted_rule(lax.stop_gradient(product), is_wanted)
+    deviation = jnp.sqrt(product.variance)
+    logs = jnp.where(weights > 0, product.logs(anchor, steps)[0], -jnp.inf)
+    status = jnp.where(is_resolved, jnp.int32(0), Status.UNRESOLVED_LIKELIHOOD.value)
+    return _summary(product, anchor, steps / deviation, logs, weights / deviation, status)
