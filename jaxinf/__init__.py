@@ -53,6 +53,7 @@ from jaxinf.linear import lstsq
 from jaxinf.linearized import Cubature, Extended, GaussHermite, Unscented
 from jaxinf.linearized.mode import IteratedSmoothed, IteratedSmoother
 from jaxinf.losses import Barron, Cauchy, GemanMcClure, Graduated, Huber, SoftL1, Tukey
+from jaxinf.mixtures import GaussianMixture, GaussianSum
 from jaxinf.nonlinear import (
     ConjugateGradients,
     CurveFit,
@@ -132,8 +133,10 @@ __all__ = [
     "GaussianBelief",
     "GaussianFiltered",
     "GaussianForecast",
+    "GaussianMixture",
     "GaussianPrior",
     "GaussianSmoothed",
+    "GaussianSum",
     "GemanMcClure",
     "GeneralSSM",
     "Gradient",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jaxinf import families, hmm, kalman, propagation, statespace, switching
+from jaxinf import families, hmm, kalman, mixtures, propagation, statespace, switching
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_key
 from jaxinf.families import Expandable
@@ -54,6 +54,8 @@ def default_method(model: Model, name: str = "filter") -> Algorithm | None:
 def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> Callable[..., Any]:
     """The function that answers a verb, with the inputs and the key filled in."""
     engine, kind, words = engine_of(model), type(model).__name__, name.replace("_", " ")
+    if mixtures.has_mixture(model):
+        engine, kind = mixtures, f"{kind} with a GaussianMixture"
     if method is None and not hasattr(engine, name):
         method = default_method(model, name)
         if not hasattr(method, name):

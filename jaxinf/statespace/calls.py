@@ -57,6 +57,8 @@ def converted(
 ) -> tuple[Any, Any, Any, Any, np.dtype]:
     """The arguments of `posed`, with arrays of one dtype. This runs outside jit."""
     dtype = float_dtype(model, observations, inputs) if dtype is None else dtype
+    if isinstance(model, LinearGaussianSSM) and isinstance(model.initial, conditionals.Conditional):
+        model = NonlinearSSM(model.initial, model.transition, model.emission)
     if isinstance(model, LinearGaussianSSM):
         model = shapes.as_arrays(model, like=np.zeros((), dtype))[0]
     elif isinstance(model, NonlinearSSM | GeneralSSM):

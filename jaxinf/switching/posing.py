@@ -41,24 +41,28 @@ def call(
     mask: Any,
     *options: Any,
     ahead: int = 0,
+    convert: Callable[..., Any] = as_arrays,
+    pose: Callable[..., Any] | None = None,
 ) -> Any:
     """`task(problem, status, *options)` under jit, where `status` is that of the checks on the arguments.
 
     Python integers among the options are static. In a plain call an invalid value raises `ValueError`.
+    Another kind of model brings its own `as_arrays` and `posed`, as `convert` and `pose`.
     """
-    model, data = as_arrays(model, observations=observations, inputs=inputs)
+    pose = pose or posed
+    model, data = convert(model, observations=observations, inputs=inputs)
     if observations is not None:
         expect_series(data["observations"])
     arguments = model, data["observations"], data["inputs"], as_mask(mask, data["observations"])
-    result = compiled(_perform, task, arguments, ahead, options)
-    refuse_invalid(
-        result, result.status, lambda: posed(*jax.tree.map(jnp.asarray, arguments), ahead=ahead)[1]
-    )
+    result = compiled(_perform, task, pose, arguments, ahead, options)
+    refuse_invalid(result, result.status, lambda: pose(*jax.tree.map(jnp.asarray, arguments), ahead=ahead)[1])
     return result
 
 
-def _perform(task: Callable[..., Any], arguments: Any, ahead: int, options: tuple[Any, ...]) -> Any:
-    problem, checks = posed(*arguments, ahead=ahead)
+def _perform(
+    task: Callable[..., Any], pose: Callable[..., Any], arguments: Any, ahead: int, options: tuple[Any, ...]
+) -> Any:
+    problem, checks = pose(*arguments, ahead=ahead)
     return task(problem, first_failure(checks), *options)
 
 

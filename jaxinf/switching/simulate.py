@@ -31,7 +31,7 @@ class SwitchingSample(Sample):
 def sample(key: Array, model: SwitchingSSM, steps: int, *, inputs: Any = None) -> SwitchingSample:
     """Draw regimes, states and observations. See `jaxinf.sample`."""
     steps = as_count(steps, "steps")
-    return call(_sample, model, None, inputs, None, as_key(key), steps, ahead=steps)
+    return call(drawn, model, None, inputs, None, as_key(key), steps, ahead=steps)
 
 
 def along(regimes: LinearGaussianSSM, path: Array) -> LinearGaussianSSM:
@@ -47,11 +47,12 @@ def along(regimes: LinearGaussianSSM, path: Array) -> LinearGaussianSSM:
     )
 
 
-def _sample(problem: Problem, status: Array, key: Array, steps: int) -> SwitchingSample:
+def drawn(problem: Problem, status: Array, key: Array, steps: int) -> SwitchingSample:
+    """A sample, given the status of the arguments."""
     model, inputs = constant_unless(status == 0, (problem.model, problem.inputs))
     chain_key, state_key = jax.random.split(key)
     path = walk(chain_key, model.initial, as_operator(model.transition), steps)
-    drawn = kalman.sample(state_key, along(model.regimes, path), steps, inputs=inputs)
-    status = jnp.where(status == 0, drawn.status, status)
-    states, observations = nan_unless(status == 0, tuple(drawn))
+    series = kalman.sample(state_key, along(model.regimes, path), steps, inputs=inputs)
+    status = jnp.where(status == 0, series.status, status)
+    states, observations = nan_unless(status == 0, tuple(series))
     return SwitchingSample(states, observations, status, jnp.where(status == 0, path, -1))
