@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from jaxinf._core.loop import at
 from jaxinf._core.maths import select
+from jaxinf.particle.batches import has_density, log_densities
 from jaxinf.particle.cloud import Cloud, picked, where_each
 from jaxinf.particle.draws import seeds_for, uniforms
-from jaxinf.particle.flow import has_density, log_density_of
 from jaxinf.particle.resampling import independent_draws, taken
 from jaxinf.particle.series import READ, Now, Series
 
@@ -41,8 +41,9 @@ def walk_back(series: Series, history: Any, draws: int, read: Callable[[Any, Any
         pool = independent_draws(seeds[0], weights, draws + _RIVALS)
         law, inputs = flow.dynamics.at(after.moment).transition, after.moment.inputs
         if has_density(law):
-            densities = jax.vmap(lambda child, parent: log_density_of(law, child, parent, inputs))
-            chosen = _redrawn(seeds[1], lambda parents: densities(children, parents), particles, chosen, pool)
+            chosen = _redrawn(
+                seeds[1], lambda x: log_densities(law, children, x, inputs), particles, chosen, pool
+            )
         # Paths start at the last step, or before padding over which the model broke down.
         chosen = jnp.where(jnp.isnan(next_weight(index)) | (index == last), pool[:draws], chosen)
         states = picked(particles, chosen)

@@ -4,6 +4,7 @@ On a CPU, `jax.random` runs Threefry's rounds as a loop over whole arrays. Writt
 uses them.
 """
 
+import functools
 import math
 
 import jax
@@ -11,7 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.kernel import fenced
+
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+# The series of sin(x) / x, which has all the digits of float32 up to a right angle.
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
 
 
 def seed_of(key: Array) -> Array:
@@ -53,8 +58,18 @@ def uniforms(seed: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 
 def normals(seed: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """Standard normal."""
-    return math.sqrt(2) * lax.erf_inv(2 * uniforms(seed, shape, dtype) - 1)
+    """Standard normal, by Box and Muller. They are drawn in float32, whose logarithm a CPU vectorises."""
+    draw = functools.partial(_normals, shape)
+    # Fused with wider numbers, they would fill half of each vector.
+    return lax.platform_dependent(seed, cpu=fenced(draw), default=draw).astype(dtype)
+
+
+def _normals(shape: tuple[int, ...], seed: Array) -> Array:
+    a, b = (word.astype(np.int32) for word in word_pairs(seed, (math.prod(shape),)))
+    radius = jnp.sqrt(-2 * jnp.log(((a & 0x7FFFFFFF).astype(np.float32) + 0.5) * 2.0**-31))
+    angle = b.astype(np.float32) * (math.pi * 2.0**-32)
+    sine = functools.reduce(lambda total, term: total * angle**2 + term, _SINE) * angle
+    return (radius * sine).reshape(shape)
 
 
 def keys(seed: Array, count: int) -> Array:

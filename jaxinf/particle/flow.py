@@ -20,15 +20,14 @@ from jaxinf._core.status import Status
 from jaxinf.kalman.model import map_parameters
 from jaxinf.kalman.stepwise.spread import change
 from jaxinf.linalg.factor import Factor
-from jaxinf.linalg.gram_schmidt import triangularize_in_loop
 from jaxinf.linalg.matrix import symmetric_part
 from jaxinf.particle import draws
+from jaxinf.particle.batches import drawn, has_density, log_densities, log_likelihoods, means_of
 from jaxinf.particle.cloud import Cloud, Moved, renormalized, where_each
 from jaxinf.particle.jumps import edges_of, rounds_off, without_derivative
 from jaxinf.particle.moments import is_curved, moments_of
 from jaxinf.particle.series import MOVE, READ, RIVAL, Now
 from jaxinf.statespace.laws import DensityLaw, GaussianLaw, Law, Several
-from jaxinf.statespace.points import moved, size_of, step_between
 from jaxinf.statespace.posing import Dynamics
 
 # Below this mean share of a rival ancestor, a Gaussian transition is too narrow for its density to serve.
@@ -68,17 +67,17 @@ class GeneralFlow(NamedTuple):
         """The same particles, given the observation."""
         moment = now.moment
 
-        def log_density(emission: Law, state: Any) -> Array:
-            return emission.log_density(moment.observation, state, moment.inputs, moment.observed)
+        def each(emission: Law, states: Any) -> Array:
+            return log_likelihoods(emission, moment.observation, states, moment.inputs, moment.observed)
 
         emission = self.dynamics.at(moment).emission
         if is_tracked:
             emission = constant_unless(now.is_observed, emission)
             _refuse_moving_edges(emission, moment.observation, at(prior.particles, 0), moment.inputs)
             states = constant_unless(now.is_observed, prior.particles)
-            terms = _each_where_finite(log_density, emission, states)
+            terms = _where_finite(each, emission, states)
         else:
-            terms = jax.vmap(functools.partial(log_density, emission))(prior.particles)
+            terms = each(emission, prior.particles)
         counts = now.is_observed & (prior.log_weights > -jnp.inf)
         return prior._replace(log_weights=prior.log_weights + jnp.where(counts, terms, 0))
 
@@ -86,10 +85,12 @@ class GeneralFlow(NamedTuple):
         """The mean and the covariance of the observation that the cloud predicts."""
         emission, inputs = self.dynamics.at(now.moment).emission, now.moment.inputs
         if isinstance(emission, GaussianLaw) and not is_curved(now.moment.observation):
-            mean, cov = moments_of(jax.vmap(emission.mean, (0, None))(cloud.particles, inputs), cloud.weights)
+            mean, cov = moments_of(
+                means_of(emission, cloud.particles, inputs, len(cloud.weights)), cloud.weights
+            )
             return mean, cov + symmetric_part(emission.noise.matrix)
         draw, given = (
-            functools.partial(drawn, now.seeds[READ], cloud.weights),
+            functools.partial(drawn, now.seeds[READ], len(cloud.weights)),
             (emission, cloud.particles, inputs),
         )
         values = draw(*lax.stop_gradient(given))
@@ -108,7 +109,7 @@ class GeneralFlow(NamedTuple):
         now: Now,
         is_tracked: bool,
     ) -> Moved:
-        draw = functools.partial(drawn, now.seeds[MOVE], log_weights)
+        draw = functools.partial(drawn, now.seeds[MOVE], len(log_weights))
         still = lax.stop_gradient((law, parents, inputs))
         particles, status, is_pathwise = draw(*still), jnp.int32(0), False
         if proposal is not None:
@@ -136,30 +137,6 @@ class GeneralFlow(NamedTuple):
         return edges_of(emission.terms, moment.observation, state, moment.inputs)[0]
 
 
-def has_density(law: Law) -> bool:
-    """Whether a log-density was given. That of a singular Gaussian is NaN."""
-    return not isinstance(law, DensityLaw) or law.terms is not None
-
-
-def drawn(seed: Array, like: Array, law: Law, given: Any, inputs: Array | None) -> Any:
-    """One draw for each entry of `like`, whose dtype it has."""
-    if not isinstance(law, GaussianLaw):
-        return jax.vmap(law.sample, (0, 0, None))(draws.keys(seed, len(like)), given, inputs)
-    normals = draws.normals(seed, (len(law.noise.factor.variances), len(like)), like.dtype)
-    return jax.vmap(law.perturbed, (1, 0, None))(normals, given, inputs)
-
-
-def log_density_of(law: Law, value: Any, given: Any, inputs: Array | None) -> Array:
-    """On a manifold it is per volume of steps from `value`, so that two laws can be compared there."""
-    log_density = law.log_density(value, given, inputs)
-    if not (isinstance(law, GaussianLaw) and is_curved(value)):
-        return log_density
-    mean, zeros = law.mean(given, inputs), jnp.zeros(size_of(value), log_density.dtype)
-    jacobian = jax.jacfwd(lambda step: step_between(mean, moved(value, step)))(zeros)
-    pivots = triangularize_in_loop(Factor(jacobian, zeros + 1), zeros)[0][1]
-    return log_density + jnp.log(pivots).sum() / 2
-
-
 def _is_finite(particles: Any, count: int) -> Array:
     leaves = [jnp.isfinite(leaf).reshape(count, -1).all(1) for leaf in jax.tree.leaves(particles)]
     return functools.reduce(jnp.logical_and, leaves)
@@ -174,18 +151,17 @@ def _proposed(
 ) -> tuple[Any, Array, Array]:
     """Draws from a proposal, the log of the model's density over its own, and a status."""
     proposal, moment = guide
-    densities = jax.vmap(log_density_of, (None, 0, 0, None))
     observations = jax.tree.map(lambda leaf: lax.broadcast(leaf, (count,)), moment.observation)
     given = Several((observations,) if parents is None else (parents, observations))
     particles = draw(proposal, given, moment.inputs)
-    ratios = densities(law, particles, parents, inputs) - densities(proposal, particles, given, moment.inputs)
+    ratios = log_densities(law, particles, parents, inputs)
+    ratios -= log_densities(proposal, particles, given, moment.inputs)
     is_singular = moment.observed.all() & (_is_singular(law) | _is_singular(proposal))
     return particles, ratios, jnp.where(is_singular, np.int32(Status.NO_DENSITY), np.int32(0))
 
 
-def _each_where_finite(log_density: Callable[..., Array], law: Any, *stacks: Any) -> Array:
-    """`log_density(law, *point)` for each point. One whose value is not finite has no derivative."""
-    each = jax.vmap(log_density, (None, *(0 for _ in stacks)))
+def _where_finite(each: Callable[..., Array], law: Any, *stacks: Any) -> Array:
+    """The log-densities `each(law, *stacks)`. One that is not finite has no derivative."""
     values = each(*lax.stop_gradient((law, *stacks)))
     is_finite = jnp.isfinite(values)
     stand_in = lax.stop_gradient(at(stacks, lax.argmax(is_finite, 0, np.int32)))
@@ -273,10 +249,10 @@ def _by_density(
     """
 
     def joint(parents: Any, log_weights: Array) -> Array:
-        def log_density(shared: tuple[Law, Any], value: Any, parent: Any) -> Array:
-            return log_density_of(shared[0], value, parent, shared[1])
+        def each(shared: tuple[Law, Any], values: Any, parents: Any) -> Array:
+            return log_densities(shared[0], values, parents, shared[1])
 
-        return log_weights + _each_where_finite(log_density, (law, inputs), particles, parents)
+        return log_weights + _where_finite(each, (law, inputs), particles, parents)
 
     own = joint(parents, log_weights)
     rival = jnp.full_like(own, -jnp.inf)

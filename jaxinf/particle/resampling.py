@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.loop import at, put
 from jaxinf.particle.draws import word_pairs
 
 SCHEMES = ("systematic", "stratified", "multinomial")
@@ -18,17 +20,48 @@ def ancestors_of(seed: Array, weights: Array, scheme: str) -> Array:
     count = len(weights)
     if scheme == "multinomial":
         return independent_draws(seed, weights, count)
-    slots, fractions = _ends(weights)
-    offsets = seed[0] if scheme == "systematic" else taken(word_pairs(seed, (count + 1,))[0], slots)
-    # Slot k has its point at k + offset. Its ancestor is the number of shares that end before that.
-    filled = slots + (offsets < fractions).astype(np.int32)
-    marks = jnp.zeros(count, np.int32).at[filled].add(1, mode="drop", indices_are_sorted=True)
-    return jnp.minimum(lax.cumsum(marks), _last_alive(weights))
+    offsets = seed[:1] if scheme == "systematic" else word_pairs(seed, (count,))[0]
+    return jnp.minimum(_by_slot(*_shares(weights), offsets), _last_alive(weights))
+
+
+def _all_at_once(whole: Array, parts: Array, offsets: Array) -> Array:
+    """Slot k has its point at k + offset. Its ancestor is the number of shares that end before that."""
+    slots, fractions = _ends(whole, parts)
+    filled = slots + (taken(offsets, slots) < fractions).astype(np.int32)
+    return lax.cumsum(jnp.zeros_like(slots).at[filled].add(1, mode="drop", indices_are_sorted=True))
+
+
+def _one_by_one(whole: Array, parts: Array, offsets: Array) -> Array:
+    """The same as two loops, which a CPU runs several times as fast as XLA's running sums."""
+    count = np.int32(len(whole))
+
+    def marked(whole: Array, parts: Array, offsets: Array, marks: Array) -> Array:
+        def mark(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            slot, fraction, marks = carry
+            fraction += at(parts, i)
+            slot += at(whole, i) + (fraction < at(parts, i)).astype(np.int32)
+            filled = slot + (at(offsets, slot) < fraction).astype(np.int32)
+            return slot, fraction, put(marks, filled, jnp.int32(i + 1))
+
+        return lax.fori_loop(np.int32(0), count, mark, (np.int32(0), np.uint32(0), marks))[2]
+
+    def spread(marks: Array) -> Array:
+        def carry_on(i: Array, marks: Array) -> Array:
+            return put(marks, i, jnp.maximum(at(marks, i - 1), at(marks, i)))
+
+        return lax.fori_loop(np.int32(1), count, carry_on, marks)
+
+    return one_kernel(spread)(one_kernel(marked)(whole, parts, offsets, jnp.zeros(count + 1, np.int32)))[
+        :count
+    ]
+
+
+_by_slot = tuned(_all_at_once, _one_by_one)
 
 
 def independent_draws(seed: Array, weights: Array, draws: int) -> Array:
     """Independent indices, in no order."""
-    count, (slots, fractions) = len(weights), _ends(weights)
+    count, (slots, fractions) = len(weights), _ends(*_shares(weights))
     slot, fraction = word_pairs(seed, (draws,))
     slot = _scaled(slot, fraction, count)
     fraction = word_pairs(~seed, (draws,))[0]
@@ -49,14 +82,17 @@ def taken(stack: Array, indices: Array) -> Array:
     return stack.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def _ends(weights: Array) -> tuple[Array, Array]:
-    """Where the share of each particle ends, on a line of len(weights) slots."""
+def _shares(weights: Array) -> tuple[Array, Array]:
+    """The length of each particle's share, on a line of len(weights) slots."""
     shares = weights * (len(weights) / weights.sum())
     whole = jnp.floor(shares)
-    parts = ((shares - whole) * 2.0**31).astype(np.int32).astype(np.uint32) << 1
+    return whole.astype(np.int32), ((shares - whole) * 2.0**31).astype(np.int32).astype(np.uint32) << 1
+
+
+def _ends(whole: Array, parts: Array) -> tuple[Array, Array]:
     fractions = lax.cumsum(parts)
     # The sum wraps round, and is then less than what was added.
-    return lax.cumsum(whole.astype(np.int32) + (fractions < parts).astype(np.int32)), fractions
+    return lax.cumsum(whole + (fractions < parts).astype(np.int32)), fractions
 
 
 def _scaled(high: Array, low: Array, count: int) -> Array:

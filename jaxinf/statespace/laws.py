@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinf._core.maths import divide_or_zero, sqrt_or_zero
+from jaxinf._core.maths import sqrt_or_zero
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status
 from jaxinf.gaussian import TimeVarying
@@ -103,18 +103,21 @@ class GaussianLaw(Law):
         self, value: Any, state: Any, inputs: Array | None, observed: Array | None = None
     ) -> Array:
         """It is NaN if the noise of those coordinates is singular, for then there is no density."""
+        observed = jnp.ones(len(self.noise.matrix), bool) if observed is None else observed
+        whitener, log_normalizer = self.whitening(observed)
+        error = apply(whitener, jnp.where(observed, step_between(self.mean(state, inputs), value), 0))
+        return -(log_normalizer + (error**2).sum()) / 2
+
+    def whitening(self, observed: Array) -> tuple[Array, Array]:
+        """The matrix that makes the noise of those coordinates standard, and log det(2π cov) of them."""
         loadings, variances = self.noise.factor
-        observed = jnp.ones(len(variances), bool) if observed is None else observed
         # A gap gets a source of its own, since a pivot of zero has no derivative. Nor have fenced pivots.
         own = Factor(jnp.diag(~observed).astype(variances.dtype), jnp.ones_like(variances))
         seen = Factor(jnp.where(observed[:, None], loadings, 0), variances).plus(own)
         lower, pivots = triangularize_in_loop(seen, jnp.zeros_like(variances))[0]
-        error = jnp.where(observed, step_between(self.mean(state, inputs), value), 0)
-        error = apply(invert_unit_lower(lower), error)
-        log_normalizer = jnp.where(
-            observed, jnp.log(jnp.where(pivots > 0, math.tau * pivots, jnp.nan)), 0
-        ).sum()
-        return -(log_normalizer + (error * divide_or_zero(1, pivots) * error).sum()) / 2
+        pivots = jnp.where(pivots > 0, pivots, jnp.nan)
+        log_normalizer = jnp.where(observed, jnp.log(math.tau * pivots), 0).sum()
+        return invert_unit_lower(lower) * lax.rsqrt(pivots)[:, None], log_normalizer
 
     def checks(self, name: str, status: Status) -> list[Check]:
         return [Check(self.is_valid, status, f"{name}.cov {NOT_A_COVARIANCE}")]
