@@ -37,9 +37,7 @@ _CALLS = """
     remat2 scan while xla_metadata_call
 """
 SAFE = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES} {_CALLS}".split())
-_DTYPES = frozenset(
-    map(np.dtype, ("bool", "int32", "int64", "uint32", "float32", "float64", jax.dtypes.float0))
-)
+_DTYPES = {*map(np.dtype, ("bool", "int32", "int64", "float32", "float64")), jax.dtypes.float0}
 
 
 def _is_jaxpr(part: Any) -> bool:

@@ -18,7 +18,6 @@ from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Status
 from jaxinf._core.vetting import vetted_scan
 from jaxinf.linearized.series import Carried, Plan, advance, expect_gaussian, run, steps_of
-from jaxinf.linearized.spreads import spread_of
 from jaxinf.linearized.step import Estimate, first_estimate
 from jaxinf.statespace.posing import Posed
 
@@ -86,7 +85,7 @@ def _of_chosen(function: Callable[..., Any], tree: Any, flags: Any) -> tuple[Any
 
 
 def _before(passed: Any) -> Any:
-    return passed.before.mean, passed.before.spread.factor
+    return passed.before
 
 
 def _score(method: Any, moving: Posed, problem: Posed, status: Array) -> tuple[Any, list[Array]]:
@@ -96,8 +95,8 @@ def _score(method: Any, moving: Posed, problem: Posed, status: Array) -> tuple[A
     problem = constant_unless(success, problem)
 
     def back(dynamics: Any, later: tuple[Estimate, list[Array]], now: Any) -> tuple[Any, list[Array]]:
-        (moment, is_first, is_live), (mean, factor) = now
-        before, count = Estimate(mean, spread_of(factor)), len(later[1])
+        (moment, is_first, is_live), before = now
+        count = len(later[1])
 
         def forward(given: Any) -> tuple[Estimate, Array]:
             passed = advance(plan, is_first, *given)

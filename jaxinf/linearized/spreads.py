@@ -133,24 +133,31 @@ def with_recall(
 def _regressed(factor: Factor, slack: Array, floors: Array, first: int) -> tuple[Factor, Spread]:
     """Gram-Schmidt on a covariance with its slack: the whole factor, and the spread of the later rows."""
     size, variances = len(slack), factor.variances
-    places = jnp.arange(size, dtype=jnp.int32)
+    places, faint = jnp.arange(size, dtype=jnp.int32), float(jnp.finfo(slack.dtype).eps) ** 0.4
 
-    def project(partial: tuple[Array, Array, Array], j: Array) -> tuple[Any, Any]:
-        rows, slack, floors = partial
+    def project(partial: tuple[Array, Array, Array, Array], j: Array) -> tuple[Any, Any]:
+        rows, slack, floors, explained = partial
         row, own = at(rows, j), at(slack, j)
-        covariances = (rows * (row * variances)[None]).sum(1) + own
-        pivot = at(covariances, j)
-        pivot = jnp.where(_is_negligible(pivot, at(floors, j)), 0, pivot)
+        covariances = (rows * (row * variances)[None]).sum(1)
+        is_null = _is_negligible(at(covariances, j), at(floors, j))
+        # Divided by a pivot that is mostly cancellation, the slack would swamp the loadings' derivatives.
+        is_faint = is_null | (at(covariances, j) < faint * at(explained, j))
+        covariances += jnp.where(is_faint, 0, own)
+        pivot = jnp.where(is_null, 0, at(covariances, j))
         column = jnp.where(places > j, covariances * reciprocal(pivot), 0)
-        half = outer(column, own - column * (at(own, j) / 2))
-        floors += lax.stop_gradient(column * (column * at(floors, j)))
-        return (rows - outer(column, row), slack - half - half.T, floors), (column, pivot)
+        half, fixed = outer(column, own - column * (at(own, j) / 2)), lax.stop_gradient(column)
+        floors += fixed * (fixed * at(floors, j))
+        explained += fixed * (fixed * jnp.where(j >= first, lax.stop_gradient(pivot), 0))
+        return (rows - outer(column, row), slack - half - half.T, floors, explained), (
+            column,
+            pivot,
+            is_faint,
+        )
 
-    start = factor.loadings, slack, lax.stop_gradient(floors)
-    (rows, slack, _), (columns, pivots) = lax.scan(project, start, places)
-    lower = columns.T + np.eye(size, dtype=slack.dtype)
+    start = factor.loadings, slack, lax.stop_gradient(floors), jnp.zeros(size, slack.dtype)
+    (rows, slack, *_), (columns, pivots, is_faint) = lax.scan(project, start, places)
+    lower, is_faint = columns.T + np.eye(size, dtype=slack.dtype), is_faint[first:]
     later = Factor(lower[first:, first:], pivots[first:])
-    left = change(Factor(rows[first:], variances).cov() + slack[first:, first:])
-    is_null = later.variances == 0
-    left = _sandwich(later.loadings, jnp.where(is_null[:, None] | is_null[None], left, 0))
+    left = Factor(rows[first:], variances).cov() + slack[first:, first:] - jnp.diag(later.variances)
+    left = _sandwich(later.loadings, jnp.where(is_faint[:, None] | is_faint[None], change(left), 0))
     return Factor(lower, pivots), Spread(later, left, None)
