@@ -9,7 +9,7 @@ from jaxinf._core.status import InferenceError, Status
 from jaxinf.families.autoregressive import AutoregressiveHMM
 from jaxinf.families.classifier import Classified, Discriminative, HMMClassifier, classify
 from jaxinf.families.driven import CustomTransition, LogisticTransition
-from jaxinf.families.factorial import AdditiveNormal, FactorialHMM, MeanField
+from jaxinf.families.factorial import AdditiveNormal, FactorialHMM
 from jaxinf.families.histories import HigherOrderHMM, SwitchingMeanHMM
 from jaxinf.families.input_output import InputOutputHMM
 from jaxinf.families.semi_markov import SemiMarkovHMM, SemiMarkovSmoothed, durations
@@ -49,6 +49,7 @@ from jaxinf.learning import (
     priors,
     transforms,
 )
+from jaxinf.learning.mean_field import MeanField
 from jaxinf.linear import lstsq
 from jaxinf.linearized import Cubature, Extended, GaussHermite, Unscented
 from jaxinf.linearized.mode import IteratedSmoothed, IteratedSmoother
@@ -82,7 +83,7 @@ from jaxinf.observed import VAR, MarkovChain
 from jaxinf.particle import Particle, ParticleBelief, ParticleFiltered, ParticleSmoothed
 from jaxinf.propagation import AssumedDensity, ExpectationPropagation, PropagationSmoothed, likelihoods
 from jaxinf.statespace import Density, GeneralSSM, NonlinearGaussian, NonlinearSSM
-from jaxinf.switching import GPB2, IMM, SwitchingSSM
+from jaxinf.switching import GPB2, IMM, SwitchingSSM, switched_chains
 from jaxinf.verbs import (
     begin,
     decode,
@@ -234,6 +235,7 @@ __all__ = [
     "smooth",
     "solve",
     "structural",
+    "switched_chains",
     "transforms",
     "unrolled_least_squares",
     "update",

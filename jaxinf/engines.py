@@ -96,6 +96,8 @@ def family_of(model: Model, method: Any = None, learns_start: bool = False) -> F
         if not (isinstance(method, Algorithm) and hasattr(method, "log_likelihood")):
             raise ValueError(f"inference is {method!r}: expected an algorithm such as jaxinf.Extended()")
         return ApproximateFamily.of(method, learns_start)
+    if engine is switching:
+        return switching.FAMILY.by(method)
     if method is not None:
         raise ValueError(f"inference is given, but a {type(model).__name__} is fitted by its default method")
     return engine.FAMILY

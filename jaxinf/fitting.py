@@ -38,8 +38,9 @@ def fit(
         observations: one series, as for `filter`, or `Sequences`.
         inputs, mask: as for `filter`.
         method: `EM()`, `Gradient()` or `VariationalBayes()`. The default is EM where the model has it.
-            A `FactorialHMM` also takes `MeanField()`, and a classifier `Discriminative()`.
-        inference: for a `NonlinearSSM`, the algorithm whose likelihood is maximised, as in `filter`.
+            A `FactorialHMM` or `SwitchingSSM` also takes `MeanField()`, and a classifier
+            `Discriminative()`.
+        inference: for a `NonlinearSSM` or `SwitchingSSM`, the algorithm whose likelihood is maximised.
         fixed: the names of parameters to keep, such as "emission.matrix" or "initial", or a dict from names
             to booleans that are true at the entries to keep.
         free: the same for what is learnt. All else is then kept.

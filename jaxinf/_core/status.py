@@ -69,6 +69,7 @@ class Status(enum.IntEnum):
     INVALID_ID = 42, "the id of a new variable is negative, too large, or in the window already"
     INVALID_VALUES = 43, "a variable, or a factor's data, residual or Jacobian, is NaN or infinite"
     INVALID_PROPOSAL = 46, "a proposal's cov is not finite, symmetric and positive semidefinite"
+    DISJOINT_REGIMES = 48, "the regimes differ in a direction without noise, which MeanField cannot weigh"
 
     INVALID_INFORMATION = 60, "the information form has a NaN or infinite entry, or an asymmetric matrix"
     INDEFINITE_INFORMATION = 61, "the information matrix is not positive semidefinite"

@@ -81,6 +81,10 @@ class Family(abc.ABC):
     def log_likelihood(self, model: Any, observations: Array, inputs: Array | None) -> Array:
         """Of one sequence, differentiably. It is NaN for an invalid model."""
 
+    def checks_for(self, problem: Problem, method: Any) -> list[Check]:
+        """What a method asks of the values, beyond `checks`."""
+        return []
+
     def for_data(self, model: Any, data: Sequences) -> "Family":
         """The family to compile for these data, which may know more about them. This runs outside jit."""
         return self

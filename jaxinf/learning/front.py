@@ -67,7 +67,7 @@ def _fit(problem: Problem, options: Options, shapes: Any) -> Fit:
 def all_checks(problem: Problem, method: Method) -> list[Check]:
     """The conditions on the values of a fit's arguments, and of the model that they build."""
     built = checks(underlying(problem, problem.model)) if isinstance(problem, BuiltProblem) else []
-    return checks(problem) + built + method.checks()
+    return checks(problem) + built + method.checks() + problem.family.checks_for(problem, method)
 
 
 def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -> Fit:

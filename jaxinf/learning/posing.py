@@ -1,7 +1,7 @@
 """From the arguments of `fit` to a `Problem`, and the checks on it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,17 +55,23 @@ def with_patterns(problem: Problem, model: Any) -> Problem:
 
 def checks(problem: Problem) -> list[Check]:
     """The conditions on all the values in a problem."""
+    priors = [c for name, prior in problem.priors.items() for c in prior.checks(f"prior[{name!r}]")]
+    return by_sequence(problem, problem.family.checks) + priors
+
+
+def by_sequence(problem: Problem, checks_of: Callable[..., list[Check]]) -> list[Check]:
+    """`checks_of(model, observations, inputs)` for all the sequences."""
     found = []
     for group in problem.data.groups:
         own: list[Check] = []
 
         def holds(*sequence: Any, own: list[Check] = own) -> list[Any]:
-            own[:] = problem.family.checks(problem.model, *sequence)
+            own[:] = checks_of(problem.model, *sequence)
             return [check.holds for check in own]
 
         for value, check in zip(group.map(holds), own, strict=True):
             found.append(check._replace(holds=value.all(0)))
-    return found + [c for name, prior in problem.priors.items() for c in prior.checks(f"prior[{name!r}]")]
+    return found
 
 
 def given_shapes(given: Any, problem: Problem) -> tuple[tuple[str, tuple[int, ...]], ...]:

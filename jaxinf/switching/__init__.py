@@ -5,10 +5,13 @@ from jaxinf.switching.model import SwitchingSSM
 from jaxinf.switching.online import SwitchingBelief
 from jaxinf.switching.results import SwitchingFiltered, SwitchingForecast, SwitchingSmoothed
 from jaxinf.switching.simulate import SwitchingSample, sample
+from jaxinf.switching.variational import FAMILY, SwitchedChains, switched_chains
 
 __all__ = [
+    "FAMILY",
     "GPB2",
     "IMM",
+    "SwitchedChains",
     "SwitchingBelief",
     "SwitchingFiltered",
     "SwitchingForecast",
@@ -16,4 +19,5 @@ __all__ = [
     "SwitchingSample",
     "SwitchingSmoothed",
     "sample",
+    "switched_chains",
 ]

@@ -1,83 +1,58 @@
-"""Mean field as a method of `smooth` and of `fit`."""
+"""What `MeanField` does for a factorial HMM, in `smooth` and in `fit`."""
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_count
 from jaxinf._core.maths import nan_unless, select
-from jaxinf._core.records import record, static
+from jaxinf._core.records import record
 from jaxinf._core.status import Result, Status, first_failure, refuse_invalid
 from jaxinf.emissions.rules import is_negligible, prefixed
 from jaxinf.families import verbs
 from jaxinf.families.expandable import Series
 from jaxinf.families.factorial.additive import AdditiveNormal
 from jaxinf.families.factorial.model import FactorialHMM
-from jaxinf.families.factorial.sweeps import at_rest, settled, warmed
+from jaxinf.families.factorial.sweeps import like_the_bound, settled, sweep, warmed
 from jaxinf.families.learning import rules_of
 from jaxinf.hmm.learning_step import all_rows
 from jaxinf.learning.acceleration import Accelerator
 from jaxinf.learning.em import as_fit, climbed
 from jaxinf.learning.family import Problem, Step
-from jaxinf.learning.methods import Method
+from jaxinf.learning.mean_field import SWEEPS_PER_STEP, WRONG_MODEL, MeanField, fitted, smoothed
 from jaxinf.learning.patterns import Patterns
 from jaxinf.learning.results import Fit
 from jaxinf.learning.sequences import Group
-
-# Between two M-steps. The posterior goes on from where it was, so it need not come to rest in each.
-_SWEEPS_PER_STEP = 2
+from jaxinf.learning.sweeps import at_rest
 
 
-@record
-class MeanField(Method, Algorithm):
-    """For a `FactorialHMM` with an `AdditiveNormal` emission: a posterior of independent chains.
+@smoothed.register(FactorialHMM)
+def _smooth(model: Any, observations: Any, inputs: Any, mask: Any, method: MeanField) -> Any:
+    _expect_additive(model)
+    found, bound, status = verbs.run(_smoothed, model, observations, inputs, mask, method)
+    result = dataclasses.replace(
+        found, lower_bound=bound, status=jnp.where(status == 0, found.status, status)
+    )
+    refuse_invalid(result, result.status, method.checks)
+    return result
 
-    Each chain keeps its dependence over time. A sweep smooths every chain once, and never lowers a bound on
-    the log-likelihood. `smooth` returns a `MeanFieldSmoothed`. `fit` runs variational EM: its `objective` and
-    `history` hold the bound, and its `log_likelihood` is NaN.
 
-    Args:
-        max_sweeps: the most sweeps of `smooth`, and of a fit's first E-step.
-        max_iterations: the most M-steps of a fit.
-        tolerance: sweeps end when the squares of the changes of all probabilities sum to less, or each is
-            below the dtype's precision. A fit ends as `EM` does, with this many nats.
-
-    Reference: Z. Ghahramani and M. Jordan, "Factorial hidden Markov models", Machine Learning 29, 1997.
-    """
-
-    max_sweeps: int = static(default=1000)
-    max_iterations: int = static(default=5000)
-    tolerance: Any = 1e-9
-    maximizes_bound: ClassVar[bool] = True
-
-    def smooth(
-        self, model: Any, observations: Any, *, inputs: Any = None, mask: Any = None
-    ) -> "MeanFieldSmoothed":
-        """See `jaxinf.smooth`."""
-        _expect_additive(model)
-        found, bound, status = verbs.run(_smoothed, model, observations, inputs, mask, self)
-        result = dataclasses.replace(
-            found, lower_bound=bound, status=jnp.where(status == 0, found.status, status)
-        )
-        refuse_invalid(result, result.status, self.checks)
-        return result  # type: ignore[no-any-return]
-
-    def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
-        _expect_additive(problem.model)
-        stirred, is_stirred = problem.model.stirred(problem.data, rules_of(problem))
-        model = select(is_stirred, stirred, problem.model)
-        probs = [group.map(lambda series, _: warmed(model, series)) for group in problem.data.groups]
-        learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
-        accelerator = Accelerator(Patterns(prefixed("model", problem.patterns))) if learns else None
-        start, step = _State(model, probs, jnp.bool(True)), partial(_step, self, problem)
-        ended = climbed(self, problem, step, start, progress, accelerator=accelerator)
-        return as_fit(ended, ended.state.model, jnp.full_like(ended.step.objective, jnp.nan))
+@fitted.register(FactorialHMM)
+def _fit(given: Any, problem: Problem, method: MeanField, progress: bool) -> Fit:
+    _expect_additive(given)
+    stirred, is_stirred = given.stirred(problem.data, rules_of(problem))
+    model = select(is_stirred, stirred, given)
+    probs = [group.map(lambda series, _: warmed(model, series)) for group in problem.data.groups]
+    learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
+    accelerator = Accelerator(Patterns(prefixed("model", problem.patterns))) if learns else None
+    start, step = _State(model, probs, jnp.bool(True)), partial(_step, method, problem)
+    ended = climbed(method, problem, step, start, progress, accelerator=accelerator)
+    return as_fit(ended, ended.state.model, jnp.full_like(ended.step.objective, jnp.nan))
 
 
 @record
@@ -102,8 +77,8 @@ class MeanFieldSmoothed(Result):
 
 
 def _expect_additive(model: Any) -> None:
-    if not (isinstance(model, FactorialHMM) and isinstance(model.emission, AdditiveNormal)):
-        raise ValueError("MeanField is for a FactorialHMM whose emission is an AdditiveNormal")
+    if not isinstance(model.emission, AdditiveNormal):
+        raise ValueError(WRONG_MODEL)
 
 
 def _smoothed(model: FactorialHMM, series: Series, method: MeanField) -> tuple[Array, MeanFieldSmoothed]:
@@ -112,7 +87,7 @@ def _smoothed(model: FactorialHMM, series: Series, method: MeanField) -> tuple[A
     tolerance = lax.stop_gradient(jnp.asarray(method.tolerance, start.dtype))
     course = settled(*lax.stop_gradient(given), start, most, most, tolerance)
     (bound, probs, counts), history = nan_unless(
-        status == 0, (at_rest(*given, course.posterior), course.history)
+        status == 0, (at_rest(sweep, like_the_bound, given, course.posterior), course.history)
     )
     status = jnp.where((status == 0) & ~course.converged, jnp.int32(Status.MAX_ITERATIONS), status)
     return bound, MeanFieldSmoothed(probs.swapaxes(0, 1), counts, bound, history, course.sweeps, status)
@@ -129,7 +104,7 @@ class _State(NamedTuple):
 def _step(method: MeanField, problem: Problem, state: _State) -> Step:
     (model, _, is_cold), rules, rows = state, rules_of(problem), all_rows(problem.data)
     most = as_count(method.max_sweeps, "max_sweeps")
-    sweeps = jnp.where(is_cold, most, _SWEEPS_PER_STEP)
+    sweeps = jnp.where(is_cold, most, SWEEPS_PER_STEP)
 
     def of_sequence(observations: Array, probs: Array) -> Any:
         found = settled(

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.maths import einsum
-from jaxinf._core.rules import with_its_rule
 from jaxinf.emissions import Evidence, MultivariateNormal
 from jaxinf.families.expandable import Series
 from jaxinf.families.factorial.additive import AdditiveNormal
@@ -18,6 +17,7 @@ from jaxinf.families.factorial.model import FactorialHMM
 from jaxinf.hmm import derivatives
 from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.learning.regression import inverse_root
+from jaxinf.learning.sweeps import Course, swept
 
 # Under the true noise the first chain would explain all it can, and the others could not take it back. So a
 # cold start first takes this many sweeps in which the doubt about the chains counts as noise, less each time.
@@ -25,7 +25,6 @@ _WARMING_SWEEPS = 16
 # Two chains at once take the square of the states, so larger ones are warmed one at a time.
 _MOST_PAIRED_STATES = 16
 _TILT = 0.05
-_MOST_TANGENT_SWEEPS = 10_000
 
 
 class Posterior(NamedTuple):
@@ -34,15 +33,6 @@ class Posterior(NamedTuple):
     bound: Float[Array, ""]
     probs: Float[Array, "chain time state"]
     counts: Float[Array, "chain state target"]
-
-
-class Course(NamedTuple):
-    """Where the sweeps ended."""
-
-    posterior: Posterior
-    history: Float[Array, " sweep"]
-    sweeps: Array
-    converged: Array
 
 
 class _Part(NamedTuple):
@@ -87,8 +77,9 @@ def _given_the_others(own: _Part, cov: Array, residuals: Array, length: Array) -
     return alone, Chain(own.initial, own.transition, Evidence(log - shift), length, jnp.bool(True)), shift
 
 
-def _like_the_bound(model: Any, observations: Array, probs: Array) -> Array:
+def like_the_bound(model: Any, observations: Array, posterior: Posterior) -> Array:
     """A function with the slope of the bound at rest. That needs each chain's score, and no more."""
+    probs = posterior.probs
     residuals, parts = _parted(model, observations, probs)
 
     def of_chain(own: _Part) -> Array:
@@ -144,50 +135,5 @@ def settled(
     model: Any, observations: Array, probs: Array, allowed: Any, most: int, tolerance: Array
 ) -> Course:
     """Sweep until the probabilities rest, at most `allowed` times. The history has `most` entries."""
-    seen, dtype = ~jnp.isnan(observations).all(1), probs.dtype
-
-    def advance(course: Course) -> Course:
-        done, before = course.sweeps, course.posterior.probs
-        found = sweep(model, observations, before)
-        squares = jnp.where(seen[None, :, None], (found.probs - before) ** 2, 0)
-        moves = (squares.sum() > tolerance) & (squares.max() > jnp.finfo(dtype).eps)
-        history = jnp.where(jnp.arange(most, dtype=jnp.int32) >= done, found.bound, course.history)
-        return Course(found, history, done + 1, ~moves)
-
-    nothing = Posterior(jnp.zeros((), dtype), probs, jnp.zeros_like(model.transition))
-    first = Course(nothing, jnp.zeros(most, dtype), jnp.int32(0), jnp.bool(False))
-    return lax.while_loop(lambda course: ~course.converged & (course.sweeps < allowed), advance, first)
-
-
-@jax.custom_jvp
-def at_rest(model: FactorialHMM, observations: Array, posterior: Posterior) -> Posterior:
-    """A posterior that was found as a constant, with the derivatives of a fixed point of `sweep`."""
-    return posterior
-
-
-@at_rest.defjvp
-def _at_rest_rule(primals: Any, tangents: Any) -> tuple[Posterior, Posterior]:
-    posterior = with_its_rule(at_rest, *primals)
-    given, still = primals[:2], jax.tree.map(jnp.zeros_like, primals[:2])
-    linear = jax.linearize(lambda given, probs: sweep(*given, probs), given, posterior.probs)[1]
-    direct = linear(tangents[:2], jnp.zeros_like(posterior.probs))
-    probs = lax.custom_linear_solve(lambda x: x - linear(still, x).probs, direct.probs, _iterated, _iterated)
-    # The bound is level in the posterior, so its own derivative needs no solve.
-    bound = jax.jvp(partial(_like_the_bound, probs=posterior.probs), given, tangents[:2])[1]
-    return posterior, Posterior(bound, probs, direct.counts + linear(still, probs).counts)
-
-
-def _iterated(product: Any, b: Array) -> Array:
-    """The solution of `product(x) = b`, by an iteration that converges as the sweeps do. NaN if it fails."""
-
-    def is_moving(x: Array, change: Array) -> Array:
-        return abs(change).max() > jnp.finfo(b.dtype).eps ** (2 / 3) * abs(x).max()
-
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        change = b - product(state[0])
-        return state[0] + change, change, state[2] + 1
-
-    x, change, _ = lax.while_loop(
-        lambda state: is_moving(*state[:2]) & (state[2] < _MOST_TANGENT_SWEEPS), advance, (b, b, jnp.int32(0))
-    )
-    return jnp.where(is_moving(x, change), jnp.nan, x)
+    seen = ~jnp.isnan(observations).all(1)
+    return swept(partial(sweep, model, observations), probs, seen[None, :, None], allowed, most, tolerance)
