@@ -161,7 +161,9 @@ def _loop(plan: Plan, size: int) -> Callable[..., Any]:
         )
 
     def plain(step: Any, setting: Setting, carry: Any, xs: Any, reverse: bool = False) -> Any:
-        return lax.scan(functools.partial(step, setting), carry, xs, reverse=reverse)
+        # A gradient then stores the hypotheses of each step, and not all that led to them.
+        body = jax.checkpoint(functools.partial(step, setting), prevent_cse=False)
+        return lax.scan(body, carry, xs, reverse=reverse)
 
     is_small = size < _LARGEST_REDUCTION and max(n, m) <= SMALL
     return scan if is_small and plan.setting.sharpness is None else plain
