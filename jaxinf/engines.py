@@ -56,6 +56,7 @@ def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> 
     engine, kind, words = engine_of(model), type(model).__name__, name.replace("_", " ")
     if mixtures.has_mixture(model):
         engine, kind = mixtures, f"{kind} with a GaussianMixture"
+        mixtures.expect_method(model, method)
     if method is None and not hasattr(engine, name):
         method = default_method(model, name)
         if not hasattr(method, name):
@@ -91,6 +92,11 @@ def engine_of(model: Model) -> ModuleType:
 def family_of(model: Model, method: Any = None, learns_start: bool = False) -> Family:
     """How a model is fitted, when its likelihood comes from that method."""
     engine = engine_of(model)
+    if mixtures.has_mixture(model):
+        raise ValueError(
+            "model has a GaussianMixture, which fit and Sequences do not take: differentiate or vmap"
+            " log_likelihood instead"
+        )
     if engine is statespace:
         method = default_method(model) if method is None else method
         if not (isinstance(method, Algorithm) and hasattr(method, "log_likelihood")):

@@ -21,7 +21,7 @@ from jaxinf._core.status import Result
 from jaxinf.gaussian import Gaussian, TimeVarying
 from jaxinf.kalman.model import map_parameters
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.mixtures.posing import Problem, call, plan_of
+from jaxinf.mixtures.posing import Problem, call, is_noise_mixed, plan_of
 from jaxinf.mixtures.steppers import Apart, Merging, resized
 from jaxinf.switching import simulate
 from jaxinf.switching.hypotheses import Moments, tiled
@@ -97,6 +97,14 @@ class GaussianSum(Algorithm):
 _DEFAULT = GaussianSum()
 filter, smooth = _DEFAULT.filter, _DEFAULT.smooth
 log_likelihood, forecast = _DEFAULT.log_likelihood, _DEFAULT.forecast
+
+
+def expect_method(model: Any, method: Any) -> None:
+    """Raise `ValueError` for an algorithm that cannot take the model's noise."""
+    if is_noise_mixed(model) and isinstance(method, Algorithm) and not isinstance(method, GaussianSum):
+        raise ValueError(
+            f"emission.cov is a GaussianMixture, which needs GaussianSum, not {type(method).__name__}"
+        )
 
 
 def sample(key: Array, model: Any, steps: int, *, inputs: Any = None) -> Sample:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxinf._core.loop import at, scan
 from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf._core.status import Status
+from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
 from jaxinf.linalg.matrix import SMALL, padded, product
 from jaxinf.switching.hypotheses import (
     Hypotheses,
@@ -166,4 +167,21 @@ def _loop(plan: Plan, size: int) -> Callable[..., Any]:
         return lax.scan(body, carry, xs, reverse=reverse)
 
     is_small = size < _LARGEST_REDUCTION and max(n, m) <= SMALL
-    return scan if is_small and plan.setting.sharpness is None else plain
+    if not is_small or plan.setting.sharpness is not None:
+        return plain
+    largest = lanes * max(n, m, lanes) ** 2 * plan.start.mean.dtype.itemsize
+    return functools.partial(_in_blocks, max(1, LARGEST_BLOCK_BYTES // largest))
+
+
+def _in_blocks(most: int, step: Any, setting: Setting, carry: Any, xs: Any, reverse: bool = False) -> Any:
+    """`scan` with a kernel for each block of at most that many steps. Steps of zeros are padding."""
+    steps = len(jax.tree.leaves(xs)[0])
+    if steps <= most:
+        return scan(step, setting, carry, xs, reverse=reverse)
+    blocks = -(-steps // most)
+    length = -(-steps // blocks)
+    xs = jax.tree.map(
+        lambda x: padded(x, (0, blocks * length - steps)).reshape(blocks, length, *x.shape[1:]), xs
+    )
+    carry, ys = lax.scan(functools.partial(scan, step, setting, reverse=reverse), carry, xs, reverse=reverse)
+    return carry, jax.tree.map(lambda y: y.reshape(blocks * length, *y.shape[2:])[:steps], ys)

@@ -51,6 +51,8 @@ def call(
     """
     pose = pose or posed
     model, data = convert(model, observations=observations, inputs=inputs)
+    if observations is None and not ahead:
+        raise ValueError("observations is None: expected a series, with time first")
     if observations is not None:
         expect_series(data["observations"])
     arguments = model, data["observations"], data["inputs"], as_mask(mask, data["observations"])

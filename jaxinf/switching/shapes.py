@@ -72,11 +72,6 @@ def with_all_axes(model: SwitchingSSM, steps: int, inputs: Any) -> tuple[Switchi
     return dataclasses.replace(model, regimes=LinearGaussianSSM(*parts)), inputs
 
 
-def regime_axes(tree: Any) -> Any:
-    """The `in_axes` with which `vmap` takes the regimes of full parameters one by one."""
-    return map_parameters(lambda _: 0, lambda _: TimeVarying(1), tree)
-
-
 def side_of(square: Any, name: str) -> int:
     """The number of rows of a square matrix, or of each in a stack."""
     shape = square.values.shape[1:] if is_varying(square) else square.shape

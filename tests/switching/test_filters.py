@@ -142,6 +142,12 @@ def test_an_impossible_regime_may_overflow_and_an_exact_one_be_refuted_or_proved
     assert (result.status, result.log_likelihood) == (ji.Status.IMPOSSIBLE_OBSERVATIONS, -np.inf)
 
 
+def test_a_series_of_several_blocks_equals_the_kalman_smoother(x64):
+    p, ys = EXACT["identical regimes"], np.random.default_rng(2).normal(size=(2051, 2))
+    regime = jax.tree.map(lambda leaf: leaf[0], p.model().regimes)
+    assert_same(ji.smooth(p.model(), ys), ji.smooth(regime, ys), names=("log_likelihood", "mean", "cov"))
+
+
 def summary(result):
     return result.log_likelihood + (result.probs[:, 0] + result.mean[:, 1] + result.cov[:, 0, 1])[2:].sum()
 
