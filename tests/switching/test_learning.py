@@ -7,6 +7,7 @@ from scipy import stats
 
 import jaxinf as ji
 from jaxinf.learning.names import named_leaves
+from tests.switching import reference
 from tests.switching.dense_mean_field import dense_sweep
 from tests.switching.reference import random_parameters
 
@@ -115,3 +116,12 @@ def test_a_fit_recovers_switched_chains_and_keeps_them_apart():
     np.testing.assert_allclose(np.diag(fit.model.transition), 0.97, atol=0.03)
     assert moves.matrix[0, 1] == moves.matrix[1, 0] == moves.cov[0, 1] == 0
     assert len(fit.model.chains()) == 2
+
+
+def test_the_likelihood_of_sequences_is_exact_while_they_are_too_short_to_collapse():
+    p, rng = random_parameters(1), np.random.default_rng(1)
+    ys = [rng.normal(size=(steps, 2)) for steps in (2, 1, 2)]
+    exact = sum(reference.smoothed(p, y).log_likelihood for y in ys)
+    np.testing.assert_allclose(ji.log_likelihood(p.model(), ji.Sequences(ys)), exact, rtol=1e-12)
+    with pytest.raises(ValueError, match=r"expected jaxinf\.GPB2"):
+        ji.log_likelihood(p.model(), ji.Sequences(ys), method=ji.MeanField())

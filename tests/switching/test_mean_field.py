@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxinf as ji
+from jaxinf.switching.variational.sweeps import like_the_bound, sweep
+from jaxinf.switching.variational.terms import terms_of
 from tests.switching import reference
 from tests.switching.dense_mean_field import dense_sweep
 from tests.switching.reference import random_parameters
@@ -111,7 +113,14 @@ def test_units_and_padding_change_nothing():
 def test_the_gradient_of_the_bound_is_that_of_differences():
     p, ys = random_parameters(1), series(1)
     direction = reference.Parameters(*(a - b for a, b in zip(random_parameters(2), p, strict=True)))
-    gradient = jax.jit(jax.grad(lambda p: smooth(p, ys).lower_bound))(jax.tree.map(jnp.asarray, p))
+
+    # This is what the bound's rule differentiates. The rule for the other fields takes long to trace.
+    def of_parameters(p, probs):
+        terms = terms_of(p.model().regimes, ys, None)
+        chain = p.initial, p.transition
+        return like_the_bound(*chain, terms, sweep(*jax.lax.stop_gradient((*chain, terms)), probs))
+
+    gradient = jax.jit(jax.grad(of_parameters))(jax.tree.map(jnp.asarray, p), smooth(p, ys).probs)
     ends = [
         smooth(jax.tree.map(lambda a, d, h=h: a + h * d, p, direction), ys).lower_bound for h in (1e-5, -1e-5)
     ]

@@ -13,7 +13,7 @@ from jaxinf._core.arguments import as_count
 from jaxinf._core.maths import nan_unless, select
 from jaxinf._core.members import rarely
 from jaxinf._core.starts import Stationary
-from jaxinf._core.status import Check, first_failure
+from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.emissions import LogLikelihoods
 from jaxinf.emissions.rules import Rules, prefixed
 from jaxinf.hmm import HMM, learning_step
@@ -94,6 +94,9 @@ def _fit(model: SwitchingSSM, problem: Problem, method: MeanField, progress: boo
     accelerator = Accelerator(Patterns(prefixed("model", problem.patterns))) if learns else None
     start, step = _State(model, probs, jnp.int32(0)), partial(_step, method, problem)
     ended = climbed(method, problem, step, start, progress, accelerator=accelerator)
+    # Beside a variance at the level of rounding, the bound is too noisy for the driver to come to rest.
+    is_caught = (ended.status == Status.NO_ASCENT.value) & jnp.any(ended.step.collapsed)  # type: ignore[arg-type]
+    ended = ended._replace(status=jnp.where(is_caught, jnp.int32(Status.COLLAPSED), ended.status))
     return as_fit(ended, ended.state.model, jnp.full_like(ended.step.objective, jnp.nan))
 
 

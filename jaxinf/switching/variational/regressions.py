@@ -23,12 +23,16 @@ from jaxinf.linalg.matrix import padded, product
 from jaxinf.switching.variational.states import Residuals, States, residuals
 from jaxinf.switching.variational.terms import Terms, each, eliminated
 
+# A state counts as uncertain from a deviation of this many spacings of floats.
+_UNCERTAIN = 16
+
 
 class Statistics(NamedTuple):
-    """Of one part. Both have a first axis of regimes."""
+    """Of one part. Each has a first axis of regimes."""
 
     moments: Moments  # of the regressors and the noise
     squares: Array  # the weighted sum of the squares of what is explained
+    doubts: Array  # and of its variances under the posterior
 
 
 def is_shared(name: str, value: Any) -> bool:
@@ -52,10 +56,11 @@ def statistics(
     (moves, emissions), (observations, inputs), found = residuals(terms, states), data, {}
     for name in names:
         weights, regressors = probs, regressors_of(regimes, name, states.mean, inputs)
-        used, targets, unseen = steps_of(name, observations), states.mean, None
+        used, unseen = steps_of(name, observations), None
+        targets = states.mean, jnp.diagonal(states.cov, axis1=1, axis2=2)
         if name == "emission":
             own, unseen = _with_gaps_filled(regimes.emission.cov, terms, emissions)
-            targets = jnp.nan_to_num(observations)
+            targets = jnp.nan_to_num(observations), jnp.zeros_like(observations)
         elif name == "transition":
             own, weights, targets = jax.tree.map(lambda leaf: jnp.roll(leaf, -1, 0), (moves, probs, targets))
         else:
@@ -70,7 +75,7 @@ def statistics(
         if unseen is not None:
             size, more = regressors.shape[1], (weights[..., None, None] * unseen).sum(0)
             moments = moments._replace(scatter=moments.scatter + padded(more, (0, 0), (size, 0), (size, 0)))
-        found[name] = Statistics(moments, einsum("tk,ti->ki", weights, targets**2))
+        found[name] = Statistics(moments, *einsum("tk,ati->aki", weights, jnp.stack([targets[0] ** 2, targets[1]])))
     return found
 
 
@@ -136,8 +141,7 @@ def maximized(regimes: LinearGaussianSSM, name: str, found: Statistics, rules: R
         shares = (prior.dof + rows + 1) / count - rows - 1, prior.scale / count
         prior = InverseWishart(*(jnp.broadcast_to(share, (count, *share.shape)) for share in shares))
     coefficients, proposed = fitted_gaussian(moments, (coefficients, cov), (of_coefficients, of_cov), prior)
-    levels = sqrt_or_zero(divide_or_zero(found.squares.sum(0), found.moments.weight.sum()))
-    cov, collapsed = _unless_collapsed(proposed, cov, levels, of_cov)
+    cov, collapsed = _unless_collapsed(proposed, cov, _least_deviations(found)[:count], of_cov)
 
     leaves = {f"{name}.cov": cov}
     for field, block in zip(fields, blocks, strict=True):
@@ -149,13 +153,22 @@ def maximized(regimes: LinearGaussianSSM, name: str, found: Statistics, rules: R
     return with_leaves(regimes, leaves), jnp.broadcast_to(collapsed, idle.shape)
 
 
-def _unless_collapsed(
-    proposed: Array, current: Array, levels: Array, pattern: Pattern
-) -> tuple[Array, Array]:
+def _least_deviations(found: Statistics) -> Array:
+    """For each regime, the noise that is lost beside what it is added to.
+
+    Noise in an uncertain state counts down to the rounding of that uncertainty, whatever the state's level.
+    """
+    limits, weight = jnp.finfo(found.squares.dtype), found.moments.weight
+    spacing = limits.eps * sqrt_or_zero(divide_or_zero(found.squares.sum(0), weight.sum()))[None]
+    doubt = sqrt_or_zero(divide_or_zero(found.doubts, weight[:, None]))
+    least = jnp.where(doubt > _UNCERTAIN * spacing, limits.eps * doubt, spacing)
+    return jnp.maximum(least, 4 * np.sqrt(limits.tiny))
+
+
+def _unless_collapsed(proposed: Array, current: Array, least: Array, pattern: Pattern) -> tuple[Array, Array]:
     """The covariances, of which one stays as it is once it would lose a direction, and which those are."""
-    limits, noisy = jnp.finfo(current.dtype), jax.vmap(eliminated)(current).variances > 0
-    identity = jnp.broadcast_to(jnp.eye(len(levels), dtype=current.dtype), current.shape)
+    noisy = jax.vmap(eliminated)(current).variances > 0
+    identity = jnp.broadcast_to(jnp.eye(noisy.shape[1], dtype=current.dtype), current.shape)
     new, old = (jnp.where(noisy[:, None] & noisy[..., None], cov, identity) for cov in (proposed, current))
-    least = jnp.where(noisy, jnp.maximum(limits.eps * levels, 4 * np.sqrt(limits.tiny))[None], 0)
-    allowed, collapsed = held_back(new, old, least, pattern)
+    allowed, collapsed = held_back(new, old, jnp.where(noisy, least, 0), pattern)
     return jnp.where((allowed == new).all((1, 2), keepdims=True), proposed, current), collapsed
