@@ -124,4 +124,4 @@ def test_the_likelihood_of_sequences_is_exact_while_they_are_too_short_to_collap
     exact = sum(reference.smoothed(p, y).log_likelihood for y in ys)
     np.testing.assert_allclose(ji.log_likelihood(p.model(), ji.Sequences(ys)), exact, rtol=1e-12)
     with pytest.raises(ValueError, match=r"expected jaxinf\.GPB2"):
-        ji.log_likelihood(p.model(), ji.Sequences(ys), method=ji.MeanField())
+        ji.fit(p.model(), ji.Sequences(ys), inference=ji.MeanField())

@@ -75,7 +75,9 @@ def statistics(
         if unseen is not None:
             size, more = regressors.shape[1], (weights[..., None, None] * unseen).sum(0)
             moments = moments._replace(scatter=moments.scatter + padded(more, (0, 0), (size, 0), (size, 0)))
-        found[name] = Statistics(moments, *einsum("tk,ati->aki", weights, jnp.stack([targets[0] ** 2, targets[1]])))
+        found[name] = Statistics(
+            moments, *einsum("tk,ati->aki", weights, jnp.stack([targets[0] ** 2, targets[1]]))
+        )
     return found
 
 
