@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxinf._core.arguments import as_float, expect_shape, float_dtype
 from jaxinf._core.starts import Stationary
-from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm.equilibrium import expect_constant
 from jaxinf.hmm.transitions import as_operator, as_transition, expect_moves
 from jaxinf.kalman import Diffuse, LinearGaussianSSM, shapes
-from jaxinf.kalman.model import is_varying, map_parameters
+from jaxinf.kalman.model import is_varying
 from jaxinf.switching.model import SwitchingSSM
 
 
