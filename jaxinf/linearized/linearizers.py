@@ -5,6 +5,7 @@ With x = moved(point, δ), the law's mean is about moved(predicted, matrix δ + 
 Reference: Särkkä and Svensson, Bayesian Filtering and Smoothing, chapters 7 to 10.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -97,11 +98,24 @@ def linearize_steps(
         return Linearization(jacobian, centre, None)
     # Sigma points need no derivative, and use it only where it has more digits than they do.
     jacobian = jnp.where(jnp.isfinite(jacobian), jacobian, 0)
-    matrix, shift, extra = _regression(rule, deviation, jacobian, magnitudes(centre), sizes, factor)
+    at_points = functools.partial(_unwrapped, function, centre, jacobian) if is_curved(centre) else deviation
+    matrix, shift, extra = _regression(rule, at_points, jacobian, magnitudes(centre), sizes, factor)
     turn = transport(centre, shift)
     if turn is not None:
         matrix, extra = product(turn, matrix), extra.mapped(turn)
     return Linearization(matrix, moved(centre, shift), extra)
+
+
+def _unwrapped(function: Callable[[Array], Any], centre: Any, jacobian: Array, step: Array) -> Array:
+    """The step from `centre` to `function(step)`, the long way round where the Jacobian leads that way.
+
+    Otherwise a sigma point past half a turn would reverse the slope, and shrink a wide covariance.
+    """
+    linear, value = apply(jacobian, step), function(step)
+    guess = moved(centre, linear)
+    lost, miss = jnp.abs(step_between(centre, guess) - linear), step_between(guess, value)
+    rounding = float(jnp.finfo(step.dtype).eps) ** 0.5 * (magnitudes(centre) + jnp.abs(linear))
+    return jnp.where(lost > 8 * jnp.abs(miss) + rounding, linear + miss, step_between(centre, value))
 
 
 def _regression(

@@ -47,6 +47,15 @@ def test_sigma_points_in_float32_have_the_textbooks_moments(method, textbook):
         assert_allclose(a, b, rtol=1e-4, atol=2e-5)
 
 
+def test_sigma_points_may_pass_half_a_turn():
+    def turned(step):
+        return ji.lie.SO2.exp(3 + step)
+
+    vague = Factor(np.ones((1, 1), np.float32), np.full(1, 16, np.float32))
+    found = jax.jit(lambda: linearize_steps(ji.Unscented().nodes(1), turned, jnp.ones(1), vague))()
+    assert_allclose([found.matrix[0, 0], found.predicted.angle], [1, 3], rtol=1e-5)
+
+
 def sensor(xp, weights, x):
     return weights[0] * x + weights[1] * xp.arctan(x) + weights[2] * x**2 + weights[3] * xp.sqrt(x + 50)
 
