@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.kernel import in_turn, one_kernel, tuned
 from jaxinf._core.loop import at, put
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
 
@@ -37,6 +37,7 @@ _CALLS = """
     remat2 scan while xla_metadata_call
 """
 SAFE = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES} {_CALLS}".split())
+_LAPACK = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
 _DTYPES = {*map(np.dtype, ("bool", "int32", "int64", "float32", "float64")), jax.dtypes.float0}
 
 
@@ -132,8 +133,9 @@ def vetted_scan(
 
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), xs)
     jaxpr, (_, output) = jax.make_jaxpr(step, return_shape=True)(constants, carry, one)
-    if not len(jax.tree.leaves(xs)[0]) or obstacles(jaxpr):
-        return plain(constants, carry, xs)
+    found = obstacles(jaxpr)
+    if found or not len(jax.tree.leaves(xs)[0]):
+        return (in_turn(plain) if found & _LAPACK else plain)(constants, carry, xs)
     safe, structure = _without_products(jaxpr), jax.tree.structure((carry, output))
 
     def safe_step(*arguments: Any) -> Any:

@@ -19,7 +19,7 @@ from jaxinf._core.maths import sqrt_or_zero
 from jaxinf.kalman.stepwise.spread import change
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import apply, invert_unit_lower, product
-from jaxinf.linearized.spreads import reciprocal
+from jaxinf.linearized.spreads import reciprocal, settled
 from jaxinf.nonlinear.chart import is_manifold
 from jaxinf.statespace.points import moved, parts_of, step_between
 
@@ -95,7 +95,7 @@ def linearize_steps(
 
     jacobian = jax.jacfwd(deviation)(origin)
     if rule is None:
-        return Linearization(jacobian, centre, None)
+        return settled(Linearization(jacobian, centre, None))
     # Sigma points need no derivative, and use it only where it has more digits than they do.
     jacobian = jnp.where(jnp.isfinite(jacobian), jacobian, 0)
     at_points = functools.partial(_unwrapped, function, centre, jacobian) if is_curved(centre) else deviation
@@ -103,7 +103,7 @@ def linearize_steps(
     turn = transport(centre, shift)
     if turn is not None:
         matrix, extra = product(turn, matrix), extra.mapped(turn)
-    return Linearization(matrix, moved(centre, shift), extra)
+    return settled(Linearization(matrix, moved(centre, shift), extra))
 
 
 def _unwrapped(function: Callable[[Array], Any], centre: Any, jacobian: Array, step: Array) -> Array:
@@ -138,7 +138,8 @@ def _regression(
     roots = sqrt_or_zero(factor.variances)
     root = factor.loadings * roots[None]
     steps = root * nodes.diagonal()[None] if is_axial else product(root, nodes.T)
-    odd, even = _parts(deviation, jacobian, outputs, sizes, steps, (rule.nodes**2).sum(1).max() < NARROW)
+    is_narrow = (rule.nodes**2).sum(1).max() < NARROW
+    odd, even = settled(_parts(deviation, jacobian, outputs, sizes, steps, is_narrow))
 
     slopes = odd * (weights * nodes.diagonal())[None] if is_axial else product(odd, weights[:, None] * nodes)
     correction = product(slopes * reciprocal(roots)[None], invert_unit_lower(factor.loadings))
@@ -171,7 +172,7 @@ def _parts(
     ahead, behind = both[:, :count], both[:, count:]
     odd, even = (ahead - behind) / 2 - product(jacobian, steps), (ahead + behind) / 2
     slopes, lengths = lax.stop_gradient((jnp.abs(jacobian), jnp.abs(steps)))
-    rounding = 2 * eps * ((outputs + apply(slopes, sizes))[:, None] + product(slopes, lengths))
+    rounding = 2 * eps * (outputs + apply(slopes, sizes + lengths.max(1)))[:, None]
 
     def beyond_rounding(part: Array) -> Array:
         # A part that happens to vanish still has a derivative, if the points are far enough apart to show it.

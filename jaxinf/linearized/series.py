@@ -45,7 +45,6 @@ class Plan(NamedTuple):
 
     method: Any
     read: Callable[[Passed], Any] | None = None
-    recalls: bool = False
 
 
 def expect_gaussian(method: Any, **laws: Any) -> None:
@@ -89,7 +88,7 @@ def advance(plan: Plan, is_first: Array, dynamics: Dynamics, moment: Moment, bef
     prior, move = predict(plan.method, *constant_unless(~is_first, (transition, before, moment.inputs)))
     prior = select(is_first, _widened(before, len(prior.spread.factor.variances)), prior)
     seen = moment.observation, moment.observed, moment.inputs
-    posterior, look = update(plan.method, emission, prior, *seen, len(move.matrix) * plan.recalls)
+    posterior, look = update(plan.method, emission, prior, *seen)
     return Passed(moment, before, move, prior, look, posterior)
 
 

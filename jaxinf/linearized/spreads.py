@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.kernel import fenced
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.gaussian.algebra import Recall, Update, _floors, _split
+from jaxinf.gaussian.algebra import Update, _floors, _split
 from jaxinf.kalman.stepwise.spread import Noise, Spread, change
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import _is_negligible, triangularize
@@ -31,6 +32,16 @@ def differentiated_as(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]]
         return ruled
 
     return decorate
+
+
+def _same(tree: Any) -> Any:
+    return tree
+
+
+@differentiated_as(_same)
+def settled(tree: Any) -> Any:
+    """The same arrays, computed once. On a CPU, XLA would otherwise compute them again for each use."""
+    return lax.platform_dependent(tree, cpu=fenced(_same), default=_same)
 
 
 def reciprocal(variances: Array) -> Array:
@@ -89,8 +100,8 @@ def _triangular_twin(spread: Spread) -> Spread:
 @differentiated_as(_triangular_twin)
 def triangular(spread: Spread) -> Spread:
     """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
-    factor = triangularize(spread.factor, _own_floors(spread.factor), len(spread.slack) <= SMALL)[0]
-    return spread_of(factor)
+    factor, floors = settled((spread.factor, _own_floors(spread.factor)))
+    return spread_of(triangularize(factor, floors, len(spread.slack) <= SMALL)[0])
 
 
 def _joint(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Factor, Array]:
@@ -115,18 +126,9 @@ def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Arr
 @differentiated_as(_conditioned_twin)
 def conditioned(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
     """Condition x on the observed coordinates of y = matrix x + noise. The result is triangular."""
-    return with_recall(prior, matrix, noise, observed, 0)[:2]
-
-
-def with_recall(
-    prior: Spread, matrix: Array, noise: Spread, observed: Array, recalled: int
-) -> tuple[Update, Spread, Recall | None]:
-    """The values of `conditioned`, and the regression of that many of the prior's leading sources."""
-    (rows, variances), floors = _joint(prior, matrix, noise, observed)
-    rows = jnp.concatenate([rows, np.eye(recalled, len(variances), dtype=rows.dtype)])
-    regressed = triangularize(Factor(rows, variances), floors, max(matrix.shape) <= SMALL)
-    update, factor, recall = _split(*regressed, matrix, recalled > 0)
-    return update, spread_of(factor), recall
+    joint, floors = settled(_joint(prior, matrix, noise, observed))
+    update, factor, _ = _split(*triangularize(joint, floors, max(matrix.shape) <= SMALL), matrix, False)
+    return update, spread_of(factor)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinf.gaussian.algebra import Recall, Update
+from jaxinf.gaussian.algebra import Update
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linalg.matrix import apply
 from jaxinf.linearized.iteration import Sight, iterated
 from jaxinf.linearized.linearizers import Linearization, Nodes, is_curved, linearize, magnitudes, transport
-from jaxinf.linearized.spreads import added, conditioned, mapped, spread_of, triangular, with_recall
+from jaxinf.linearized.spreads import added, conditioned, mapped, spread_of, triangular
 from jaxinf.statespace.points import moved, size_of, step_between
 
 
@@ -42,7 +42,6 @@ class Look(NamedTuple):
     turn: Array | None  # from steps to the coordinates at the new mean
     log_density: Array
     is_contradicted: Array  # whether a coordinate that was known in advance differs from its prediction
-    recall: Recall | None
 
 
 def rule_for(method: Any, law: Any, point: Any) -> Nodes | None:
@@ -73,12 +72,12 @@ def predict(method: Any, law: Any, estimate: Estimate, inputs: Any) -> tuple[Est
 
 
 def update(
-    method: Any, law: Any, prior: Estimate, observation: Any, observed: Array, inputs: Any, recalled: int = 0
+    method: Any, law: Any, prior: Estimate, observation: Any, observed: Array, inputs: Any
 ) -> tuple[Estimate, Look]:
-    """The estimate after the observed coordinates are seen. With `recalled`, it has no derivatives."""
+    """The estimate after the observed coordinates are seen."""
     rule, spread = rule_for(method, law, prior.mean), prior.spread
     root = spread if rule is None else triangular(spread)
-    spread, step = spread if recalled else root, None
+    step = None
     if method.iterations > 1 and not law.is_linear:
         sight, step = iterated(method.iterations, rule, law, prior.mean, root, observation, observed, inputs)
     else:
@@ -86,11 +85,7 @@ def update(
         residual = jnp.where(observed, step_between(found.predicted, observation), 0)
         sight = Sight(found.matrix, noise_of(law, found), found.predicted, residual)
 
-    arguments, recall = (spread, sight.matrix, sight.noise, observed), None
-    if recalled:
-        found_update, spread, recall = with_recall(*arguments, recalled)
-    else:
-        found_update, spread = conditioned(*arguments)
+    found_update, spread = conditioned(root, sight.matrix, sight.noise, observed)
     decorrelate, gain, precisions = found_update
     innovation = apply(decorrelate, sight.residual)
     step = apply(gain, innovation) if step is None else step
@@ -101,5 +96,5 @@ def update(
     allowed = math.sqrt(jnp.finfo(step.dtype).eps) * apply(jnp.abs(decorrelate), sizes)
     differs = observed & (precisions == 0) & (jnp.abs(innovation) > lax.stop_gradient(allowed))
     turn = transport(prior.mean, step)
-    look = Look(sight, found_update, innovation, turn, log_density, differs.any(), recall)
+    look = Look(sight, found_update, innovation, turn, log_density, differs.any())
     return Estimate(moved(prior.mean, step), mapped(spread, turn)), look
