@@ -95,7 +95,7 @@ def linearize_steps(
 
     jacobian = jax.jacfwd(deviation)(origin)
     if rule is None:
-        return settled(Linearization(jacobian, centre, None))
+        return settled(Linearization(jacobian, centre, None), len(sizes))
     # Sigma points need no derivative, and use it only where it has more digits than they do.
     jacobian = jnp.where(jnp.isfinite(jacobian), jacobian, 0)
     at_points = functools.partial(_unwrapped, function, centre, jacobian) if is_curved(centre) else deviation
@@ -103,7 +103,7 @@ def linearize_steps(
     turn = transport(centre, shift)
     if turn is not None:
         matrix, extra = product(turn, matrix), extra.mapped(turn)
-    return settled(Linearization(matrix, moved(centre, shift), extra))
+    return settled(Linearization(matrix, moved(centre, shift), extra), len(sizes))
 
 
 def _unwrapped(function: Callable[[Array], Any], centre: Any, jacobian: Array, step: Array) -> Array:
@@ -139,7 +139,7 @@ def _regression(
     root = factor.loadings * roots[None]
     steps = root * nodes.diagonal()[None] if is_axial else product(root, nodes.T)
     is_narrow = (rule.nodes**2).sum(1).max() < NARROW
-    odd, even = settled(_parts(deviation, jacobian, outputs, sizes, steps, is_narrow))
+    odd, even = settled(_parts(deviation, jacobian, outputs, sizes, steps, is_narrow), len(sizes))
 
     slopes = odd * (weights * nodes.diagonal())[None] if is_axial else product(odd, weights[:, None] * nodes)
     correction = product(slopes * reciprocal(roots)[None], invert_unit_lower(factor.loadings))

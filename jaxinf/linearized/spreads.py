@@ -39,9 +39,13 @@ def _same(tree: Any) -> Any:
 
 
 @differentiated_as(_same)
-def settled(tree: Any) -> Any:
-    """The same arrays, computed once. On a CPU, XLA would otherwise compute them again for each use."""
+def _fenced(tree: Any) -> Any:
     return lax.platform_dependent(tree, cpu=fenced(_same), default=_same)
+
+
+def settled(tree: Any, size: int) -> Any:
+    """The same arrays, computed once. In the kernel of a small state, XLA would repeat that for each use."""
+    return _fenced(tree) if size <= SMALL else tree
 
 
 def reciprocal(variances: Array) -> Array:
@@ -100,7 +104,7 @@ def _triangular_twin(spread: Spread) -> Spread:
 @differentiated_as(_triangular_twin)
 def triangular(spread: Spread) -> Spread:
     """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
-    factor, floors = settled((spread.factor, _own_floors(spread.factor)))
+    factor, floors = settled((spread.factor, _own_floors(spread.factor)), len(spread.slack))
     return spread_of(triangularize(factor, floors, len(spread.slack) <= SMALL)[0])
 
 
@@ -126,7 +130,7 @@ def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Arr
 @differentiated_as(_conditioned_twin)
 def conditioned(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
     """Condition x on the observed coordinates of y = matrix x + noise. The result is triangular."""
-    joint, floors = settled(_joint(prior, matrix, noise, observed))
+    joint, floors = settled(_joint(prior, matrix, noise, observed), max(matrix.shape))
     update, factor, _ = _split(*triangularize(joint, floors, max(matrix.shape) <= SMALL), matrix, False)
     return update, spread_of(factor)
 
