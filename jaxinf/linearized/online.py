@@ -5,30 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxinf._core.arguments import as_array, float_dtype
 from jaxinf._core.loop import at
 from jaxinf._core.maths import compensated_add
 from jaxinf._core.records import record
 from jaxinf._core.status import Result, Status
 from jaxinf._core.traced import constant_if_failed
-from jaxinf.gaussian import Gaussian
-from jaxinf.kalman import LinearGaussianSSM
-from jaxinf.kalman.model import is_varying
 from jaxinf.kalman.stepwise.means import answered
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linearized import step
 from jaxinf.linearized.series import expect_gaussian, verdict
 from jaxinf.linearized.spreads import triangular
-from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
-from jaxinf.statespace.calls import call
-from jaxinf.statespace.points import as_point
+from jaxinf.statespace.one_step import call_to_begin, call_to_predict, call_to_update
 from jaxinf.statespace.posing import Posed
-
-# Stands in for a part of the model that a call does not use, and that may need inputs which it lacks.
-_UNUSED = Density(lambda key, state, *inputs: state)
 
 
 @record
@@ -53,44 +43,19 @@ class LinearizedBelief(Result):
 
 def begin(method: Any, model: Any) -> LinearizedBelief:
     """See `jaxinf.begin`."""
-    _expect_constant(model)
-    like = np.zeros((), float_dtype(model))
-    if not isinstance(model, LinearGaussianSSM) or isinstance(model.initial, Gaussian):
-        model = GeneralSSM(model.initial, _UNUSED, Density(_given, parameters=like))
-    return call(_begin, model, None, None, None, method, ahead=1)
+    return call_to_begin(_begin, model, method)
 
 
 def predict(model: Any, belief: LinearizedBelief, inputs: Any) -> LinearizedBelief:
     """See `jaxinf.predict`."""
-    _expect_constant(model)
-    model = GeneralSSM(Density(_given, parameters=belief.mean), model.transition, _UNUSED)
-    return call(_predict, model, None, _as_series(inputs, "inputs"), None, belief, ahead=1)
+    return call_to_predict(_predict, model, belief.mean, inputs, belief)
 
 
 def update(
     model: Any, belief: LinearizedBelief, observation: Any, inputs: Any, mask: Any
 ) -> LinearizedBelief:
     """See `jaxinf.update`."""
-    _expect_constant(model)
-    model = GeneralSSM(Density(_given, parameters=belief.mean), _UNUSED, model.emission)
-    observation = as_point(observation, "observation", float_dtype(model, observation, inputs))
-    series = jax.tree.map(lambda leaf: leaf[None], observation)
-    return call(_update, model, series, _as_series(inputs, "inputs"), _as_series(mask, "mask"), belief)
-
-
-def _expect_constant(model: Any) -> None:
-    if not isinstance(model, GeneralSSM | NonlinearSSM | LinearGaussianSSM):
-        raise ValueError(f"model is of type {type(model).__name__}: expected a NonlinearSSM")
-    if any(map(is_varying, jax.tree.leaves(model, is_leaf=is_varying))):
-        raise ValueError("model holds a TimeVarying, but a belief has no clock: pass each step's own model")
-
-
-def _given(value: Any, *unused: Any) -> Any:
-    return value
-
-
-def _as_series(value: Any, name: str) -> Any:
-    return None if value is None else as_array(value, name)[None]
+    return call_to_update(_update, model, belief.mean, observation, inputs, mask, belief)
 
 
 def _begin(problem: Posed, status: Array, method: Any) -> LinearizedBelief:
