@@ -19,6 +19,7 @@ from jaxinf.particle import Particle
 from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
 from jaxinf.statespace.learning import ApproximateFamily
 from jaxinf.switching import SwitchingSSM
+from jaxinf.switching.particles import RaoBlackwellized
 
 Model = Any
 # A model's package has the verbs that are exact for it.
@@ -67,6 +68,10 @@ def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> 
         )
     if not (method is None or isinstance(method, Algorithm)):
         raise ValueError(f"method is {method!r}: expected None, or an algorithm such as jaxinf.Extended()")
+    if isinstance(method, Particle) and isinstance(model, SwitchingSSM):
+        method = RaoBlackwellized(method)
+        if not hasattr(method, name):
+            raise ValueError(f"method is Particle, which has no {words} for a SwitchingSSM: use GPB2()")
     if method is not None and not hasattr(method, name):
         raise ValueError(f"method is {type(method).__name__}, which has no {words}")
     if inputs is not None and isinstance(model, HMM):

@@ -47,6 +47,12 @@ class GeneralFlow(NamedTuple):
         transition = self.dynamics.transition
         return self.proposal is None and (isinstance(transition, GaussianLaw) or not has_density(transition))
 
+    def forgetting(self, cloud: Cloud) -> Cloud:
+        return lax.stop_gradient(cloud)
+
+    def shown(self, particles: Any) -> Any:
+        return particles
+
     def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
         return self.weighed(self.started(log_weights, now, is_tracked), now, is_tracked)
 

@@ -17,7 +17,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxinf._core.loop import at
-from jaxinf._core.maths import constant_unless
+from jaxinf._core.maths import constant_unless, select
+from jaxinf._core.rules import with_its_rule
 from jaxinf.particle.cloud import Cloud, Moved, absorbed, resampled
 from jaxinf.particle.draws import seeds_for
 from jaxinf.statespace.simulate import no_answer
@@ -44,6 +45,12 @@ class Flow(Protocol):
     @property
     def may_be_pathwise(self) -> bool:
         """Whether `Moved.is_pathwise` can be true."""
+
+    def forgetting(self, cloud: Cloud) -> Cloud:
+        """The cloud without the derivatives that fade with time."""
+
+    def shown(self, particles: Any) -> Any:
+        """What a result holds of the particles. It has one form, whether they are tracked or not."""
 
     def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
         """The particles of the first step."""
@@ -111,7 +118,7 @@ def with_tracking(run: Callable[[Any, Any], Any], arguments: Any) -> Any:
 
     @functools.partial(evaluate.defjvp, symbolic_zeros=True)
     def _(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
-        (leaves,), plain = primals, evaluate(*primals)
+        (leaves,), plain = primals, with_its_rule(evaluate, *primals)
         moving = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}
 
         def tracked(values: dict[int, Array]) -> Any:
@@ -152,13 +159,14 @@ def _pass(method: Any, read: Reader | None, series: Series, limit: Array | None)
     if not is_tracked:
         cloud, rest = lax.scan(lambda cloud, now: step(cloud, now)[:2], cloud, later)
     elif flow.may_be_pathwise and steps > 2 * lag:
-        cloud, rest = _with_lag(step, cloud, later, lag)
+        cloud, rest = _with_lag(step, flow, cloud, later, lag)
     else:
         cloud, rest = _recomputed(lambda cloud, now: step(cloud, now)[:2], cloud, later, count)
+    cloud = cloud._replace(particles=flow.shown(cloud.particles))
     return cloud, jax.tree.map(lambda one, others: jnp.concatenate([one[None], others]), first, rest)
 
 
-def _with_lag(step: Callable[..., Any], cloud: Cloud, nows: Now, lag: int) -> tuple[Cloud, Any]:
+def _with_lag(step: Callable[..., Any], flow: Flow, cloud: Cloud, nows: Now, lag: int) -> tuple[Cloud, Any]:
     """Follow derivatives back through between `lag` and twice as many resamplings, and no further.
 
     Ancestries merge, so the variance of a derivative along whole paths grows as time². Two copies of the
@@ -173,8 +181,7 @@ def _with_lag(step: Callable[..., Any], cloud: Cloud, nows: Now, lag: int) -> tu
         )
         age += counts.astype(np.int32)
         is_over = age >= lag
-        older = jax.tree.map(lambda a, b: jnp.where(is_over, a, b), younger, older)
-        return (older, constant_unless(~is_over, younger), jnp.where(is_over, 0, age)), reading
+        return select(is_over, (younger, flow.forgetting(younger), 0), (older, younger, age)), reading
 
     (cloud, _, _), readings = _recomputed(both, (cloud, cloud, jnp.int32(0)), nows, len(cloud.weights))
     return cloud, readings
