@@ -52,10 +52,10 @@ def predict(model: Any, belief: LinearizedBelief, inputs: Any) -> LinearizedBeli
 
 
 def update(
-    model: Any, belief: LinearizedBelief, observation: Any, inputs: Any, mask: Any
+    model: Any, belief: LinearizedBelief, observation: Any, inputs: Any, mask: Any, task: Any = None
 ) -> LinearizedBelief:
-    """See `jaxinf.update`."""
-    return call_to_update(_update, model, belief.mean, observation, inputs, mask, belief)
+    """See `jaxinf.update`. A `task` takes the place of the linearised update."""
+    return call_to_update(task or _update, model, belief.mean, observation, inputs, mask, belief)
 
 
 def _begin(problem: Posed, status: Array, method: Any) -> LinearizedBelief:
@@ -74,7 +74,7 @@ def _predict(problem: Posed, status: Array, belief: LinearizedBelief) -> Lineari
     expect_gaussian(method, transition=law)
 
     def run() -> tuple[LinearizedBelief, Array]:
-        before, totals = _recalled(belief, law)
+        before, totals = _recalled(belief, law.noise.matrix.dtype)
         mean, spread = step.predict(method, law, before, at(problem.moments, 0).inputs)[0]
         after = step.Estimate(mean, triangular(spread))
         return _belief(method, after, totals, belief.status, status, verdict(after))
@@ -87,7 +87,7 @@ def _update(problem: Posed, status: Array, belief: LinearizedBelief) -> Lineariz
     expect_gaussian(method, emission=law)
 
     def run() -> tuple[LinearizedBelief, Array]:
-        (prior, totals), now = _recalled(belief, law), at(problem.moments, 0)
+        (prior, totals), now = _recalled(belief, law.noise.matrix.dtype), at(problem.moments, 0)
         after, look = step.update(method, law, prior, now.observation, now.observed, now.inputs)
         totals = compensated_add(*totals, look.log_density)
         return _belief(method, after, totals, belief.status, status, verdict(after, look))
@@ -95,9 +95,9 @@ def _update(problem: Posed, status: Array, belief: LinearizedBelief) -> Lineariz
     return constant_if_failed(run)
 
 
-def _recalled(belief: LinearizedBelief, law: Any) -> tuple[step.Estimate, tuple[Array, Array]]:
+def _recalled(belief: LinearizedBelief, dtype: np.dtype) -> tuple[step.Estimate, tuple[Array, Array]]:
     held = step.Estimate(belief.mean, belief.memory[0]), (belief.log_likelihood, belief.memory[1])
-    return jax.tree.map(lambda leaf: leaf.astype(law.noise.matrix.dtype), held)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), held)
 
 
 def _belief(

@@ -113,13 +113,18 @@ def smooth(problem: Posed, status: Array, most: int, with_moments: bool = True) 
     return PropagationSmoothed(*found, total, status, fixed.iterations, fixed.power)  # type: ignore[call-arg]
 
 
+def _noise(eps: float) -> float:
+    """The most that rounding may change a posterior's moments, relative to its spread."""
+    return max(math.sqrt(eps), 3e4 * eps)
+
+
 def _matched(problem: Posed, sites: Sites, posterior: Posterior, power: Array, may_lower: bool) -> _Matching:
     """For sites around the posterior's means."""
     variances, eps = posterior.variances, float(jnp.finfo(power.dtype).eps)
     if may_lower:
-        power = jnp.where(power * sites.precision * variances > 1 + math.sqrt(eps), power / 2, power)
-    # The cavity's share of the precision. Where that is lost in rounding, the cavity does not matter.
-    share = jnp.maximum(1 - power * sites.precision * variances, 16 * eps)
+        power = jnp.where(power * sites.precision * variances > 1 + _noise(eps), power / 2, power)
+    # The cavity's share of the precision. Where rounding has lost it, too narrow a cavity does least harm.
+    share = jnp.maximum(1 - power * sites.precision * variances, 1e3 * eps)
     spreads, pulls = variances / share, power * sites.slope
 
     def at_step(now: tuple[Moment, Array, Array, Array]) -> Any:
@@ -172,8 +177,10 @@ def _iterated(
         return later._replace(iterations=now.iterations + 1)
 
     def is_settled(now: _Iterate) -> Array:
-        return (now.size <= eps ** (2 / 3)) | (
-            (now.size <= 2 * math.sqrt(eps)) & (now.idle >= _PATIENCE // 3)
+        return (
+            (now.size <= eps ** (2 / 3))
+            | ((now.size <= math.sqrt(eps)) & (now.idle >= _PATIENCE // 5))
+            | ((now.size <= _noise(eps)) & (now.idle >= _PATIENCE))
         )
 
     def goes_on(now: _Iterate) -> Array:

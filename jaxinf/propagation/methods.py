@@ -1,5 +1,6 @@
 """The methods for emissions that are not Gaussian, and their verbs."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from jaxinf._core.records import record, static
 from jaxinf.gaussian import Gaussian, LinearGaussian
 from jaxinf.kalman import GaussianFiltered, GaussianForecast, GaussianSmoothed
 from jaxinf.linearized import Linearized, Unscented
-from jaxinf.propagation import expectation, filtering, forecasting
+from jaxinf.linearized import online as linearized_online
+from jaxinf.linearized.online import LinearizedBelief
+from jaxinf.propagation import expectation, filtering, forecasting, online
 from jaxinf.propagation.expectation import PropagationSmoothed
 from jaxinf.propagation.likelihoods import Likelihood
 from jaxinf.statespace import Density
@@ -38,12 +41,15 @@ class AssumedDensity(Algorithm):
 
     linearizer: Linearized = Unscented()
 
-    def _answer(self, verb: str, task: Any, model: Any, data: tuple[Any, Any, Any], *steps: int) -> Any:
+    def _checked(self) -> Linearized:
         if not isinstance(self.linearizer, Linearized):
             raise ValueError(f"linearizer is {self.linearizer!r}: expected one such as jaxinf.Unscented()")
+        return self.linearizer.checked()
+
+    def _answer(self, verb: str, task: Any, model: Any, data: tuple[Any, Any, Any], *steps: int) -> Any:
         if not has_likelihood(model, self):
-            return getattr(self.linearizer, verb)(model, data[0], *steps, inputs=data[1], mask=data[2])
-        found = call(task, model, *data, self.linearizer.checked(), *steps, ahead=sum(steps))
+            return getattr(self._checked(), verb)(model, data[0], *steps, inputs=data[1], mask=data[2])
+        found = call(task, model, *data, self._checked(), *steps, ahead=sum(steps))
         return found.value if verb == "log_likelihood" else found
 
     def filter(
@@ -68,6 +74,31 @@ class AssumedDensity(Algorithm):
         """See `jaxinf.forecast`. The observation's moments are None for a `likelihoods.Custom`."""
         data = observations, inputs, mask
         return self._answer("forecast", forecasting.forecast, model, data, as_count(steps, "steps"))
+
+    def begin(self, model: Any, *, lag: int = 0) -> LinearizedBelief:
+        """See `jaxinf.begin`."""
+        return replace(self._checked().begin(model, lag=lag), method=self)
+
+    def update(
+        self, model: Any, belief: Any, observation: Any, *, inputs: Any = None, mask: Any = None
+    ) -> LinearizedBelief:
+        """See `jaxinf.update`."""
+        task = online.update if has_likelihood(model, self) else None
+        return replace(
+            linearized_online.update(model, self._lent(belief), observation, inputs, mask, task), method=self
+        )
+
+    def predict(self, model: Any, belief: Any, *, inputs: Any = None) -> LinearizedBelief:
+        """See `jaxinf.predict`."""
+        return replace(self.linearizer.predict(model, self._lent(belief), inputs=inputs), method=self)
+
+    def _lent(self, belief: Any) -> LinearizedBelief:
+        """The belief as one of the lineariser's."""
+        if not isinstance(belief, LinearizedBelief):
+            raise ValueError(
+                f"belief is of type {type(belief).__name__}: expected the result of jaxinf.begin"
+            )
+        return replace(belief, method=self.linearizer)
 
 
 @record

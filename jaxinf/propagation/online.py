@@ -1,0 +1,23 @@
+"""The update of a belief that stands alone. Its start and its predictions are the lineariser's."""
+
+from jax import Array
+
+from jaxinf._core.loop import at
+from jaxinf._core.maths import compensated_add
+from jaxinf._core.traced import constant_if_failed
+from jaxinf.linearized.online import LinearizedBelief, _belief, _recalled
+from jaxinf.propagation import step
+from jaxinf.statespace.posing import Posed
+
+
+def update(problem: Posed, status: Array, belief: LinearizedBelief) -> LinearizedBelief:
+    """The task of `jaxinf.update`."""
+    law, now = problem.dynamics.emission, at(problem.moments, 0)
+
+    def run() -> tuple[LinearizedBelief, Array]:
+        prior, totals = _recalled(belief, now.observation.dtype)
+        matched = step.update(law, prior, now.observation, now.observed, now.inputs)
+        totals = compensated_add(*totals, matched.log_density)
+        return _belief(belief.method, matched.estimate, totals, belief.status, status, matched.status)
+
+    return constant_if_failed(run)

@@ -1,0 +1,45 @@
+"""Tilted moments where a rule on the Gaussian alone fails."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxinf.propagation.panels import Product
+from jaxinf.propagation.scalars import Binary, Count, HeavyTailed
+from jaxinf.propagation.tilting import tilted
+from tests.propagation import reference
+
+VARIANCES = 1e-6, 1.0, 1e4, 1e8
+# Each case is y, the Gaussian's mean and variance, and a scale and degrees of freedom.
+CASES = {
+    "counts": (Count(), itertools.product((0, 3, 1e4, 1e7), (-30, 0, 9), VARIANCES, [1], [1])),
+    "binary": (Binary(), itertools.product([1], (-1000, -30, 0, 300), VARIANCES, [1], [1])),
+    "outliers": (HeavyTailed(), itertools.product((0.3, 4, 7, 30), [0], [1], (1e-6, 1e-2, 1), (1, 4, 100))),
+}
+CASES = {name: (scalar, np.float32(list(cases))) for name, (scalar, cases) in CASES.items()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_moments_match_a_fine_grid_in_float32(name):
+    scalar, cases = CASES[name]
+
+    def one(case):
+        y, mean, variance, *own = case
+        origin = scalar.origin(y)
+        return tilted(Product(scalar, own, y, mean - origin, variance, jnp.ones_like(y)), True), origin
+
+    found, origins = jax.tree.map(np.float64, jax.jit(lambda cases: jax.lax.map(one, cases))(cases))
+    assert not found.status.any()
+    for i, (y, mean, variance, *own) in enumerate(np.float64(cases)):
+        density = {"counts": reference.poisson, "binary": reference.bernoulli}.get(
+            name, reference.student(*own)
+        )
+        mass, first, second = reference.tilted(
+            lambda x, f=density, y=y: f(y, x), mean, variance, [origins[i]]
+        )
+        assert found.log_mass[i] == pytest.approx(mass, rel=3e-4, abs=3e-4)
+        assert found.mean[i] + origins[i] == pytest.approx(first, rel=1e-6, abs=3e-4 * second**0.5)
+        assert found.ratio[i] * variance == pytest.approx(second, rel=3e-4)
