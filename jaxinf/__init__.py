@@ -2,6 +2,7 @@
 
 from jaxinf import datasets, emissions, graph, hmm, imu, io, kalman, lie, linear, losses, observed, structural
 from jaxinf._core.manifold import Manifold
+from jaxinf._core.parallel import Parallel, Sequential
 from jaxinf._core.records import record
 from jaxinf._core.sample import PosteriorSample, Sample
 from jaxinf._core.starts import Stationary
@@ -170,6 +171,7 @@ __all__ = [
     "Newton",
     "NonlinearGaussian",
     "NonlinearSSM",
+    "Parallel",
     "Parameterized",
     "Particle",
     "ParticleBelief",
@@ -182,6 +184,7 @@ __all__ = [
     "SemiMarkovHMM",
     "SemiMarkovSmoothed",
     "Sequences",
+    "Sequential",
     "Shared",
     "Smoothness",
     "SoftBounds",

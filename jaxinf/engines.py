@@ -9,6 +9,7 @@ from typing import Any
 from jaxinf import families, hmm, kalman, mixtures, propagation, statespace, switching
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_key
+from jaxinf._core.parallel import Parallel, Sequential, block_of
 from jaxinf.families import Expandable
 from jaxinf.hmm import HMM
 from jaxinf.kalman import LinearGaussianSSM
@@ -35,6 +36,8 @@ ENGINES: dict[type, ModuleType] = {
 }
 # These have a key of their own, or find one in the belief.
 _WITHOUT_KEY = ("sample_posterior", "update", "predict")
+# The exact engines take `Parallel` or `Sequential` for these, as the keyword `method`.
+_ORDERED = ("filter", "smooth", "log_likelihood", "decode")
 
 
 def default_method(model: Model, name: str = "filter") -> Algorithm | None:
@@ -72,17 +75,29 @@ def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> 
         method = RaoBlackwellized(method)
         if not hasattr(method, name):
             raise ValueError(f"method is Particle, which has no {words} for a SwitchingSSM: use GPB2()")
+    options: dict[str, Any] = {} if inputs is None else {"inputs": inputs}
+    if isinstance(method, Parallel | Sequential):
+        _expect_order(method, name, engine, kind)
+        options["method"], method = method, None
     if method is not None and not hasattr(method, name):
         raise ValueError(f"method is {type(method).__name__}, which has no {words}")
     if inputs is not None and isinstance(model, HMM):
         raise ValueError("inputs is given, but an HMM takes none: see InputOutputHMM")
 
-    options = {} if inputs is None else {"inputs": inputs}
     if method is not None and method.is_random and name not in _WITHOUT_KEY:
         if key is None:
             raise ValueError(f"key is missing, but {type(method).__name__} draws: pass key=jax.random.key(0)")
         options["key"] = as_key(key)
     return functools.partial(getattr(engine if method is None else method, name), **options)
+
+
+def _expect_order(method: Parallel | Sequential, name: str, engine: ModuleType, kind: str) -> None:
+    own = type(method).__name__
+    if engine not in (hmm, kalman):
+        raise ValueError(f"method is {own}, which takes an HMM or a LinearGaussianSSM, not a {kind}")
+    if name not in _ORDERED or not hasattr(engine, name):
+        raise ValueError(f"method is {own}, which has no {name.replace('_', ' ')}")
+    block_of(method, 1)
 
 
 def engine_of(model: Model) -> ModuleType:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxinf._core.arguments import as_key
+from jaxinf._core.parallel import Order
 from jaxinf._core.sample import Sample
 from jaxinf.engines import Model, engine_of, family_of, verb
 from jaxinf.families import Expandable
@@ -125,7 +126,7 @@ def smooth(
 
     Reference: Bishop, Pattern Recognition and Machine Learning, sections 13.2.2 and 13.3.1.
     """
-    if method is not None and (pairwise or lag is not None):
+    if method is not None and (lag is not None or (pairwise and not isinstance(method, Order))):
         raise ValueError("method is given with pairwise or lag, which only exact smoothing has")
     if lag is not None:
         if pairwise:

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxinf._core.arguments import as_count, as_lag
 from jaxinf._core.maths import einsum, nan_unless
+from jaxinf._core.parallel import Order
 from jaxinf._core.sample import PosteriorSample
 from jaxinf._core.status import Status, refuse_invalid
 from jaxinf.hmm import derivatives
@@ -21,7 +22,7 @@ from jaxinf.hmm.results import HMMFiltered, HMMForecast, HMMPath, HMMSmoothed
 from jaxinf.hmm.viterbi import best_path
 
 
-def filter(model: HMM, observations: Any, *, mask: Any = None) -> HMMFiltered:
+def filter(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> HMMFiltered:
     """The probability of each state at each step, given the observations up to that step.
 
     Args:
@@ -40,7 +41,9 @@ def filter(model: HMM, observations: Any, *, mask: Any = None) -> HMMFiltered:
     return _call(_filter, model, observations, mask)
 
 
-def smooth(model: HMM, observations: Any, *, mask: Any = None, pairwise: bool = False) -> HMMSmoothed:
+def smooth(
+    model: HMM, observations: Any, *, mask: Any = None, pairwise: bool = False, method: Order = None
+) -> HMMSmoothed:
     """The probability of each state at each step given all the observations, and the expected transitions.
 
     Args:
@@ -63,7 +66,7 @@ def smooth(model: HMM, observations: Any, *, mask: Any = None, pairwise: bool = 
     return _call(partial(_smooth, pairwise=bool(pairwise)), model, observations, mask)
 
 
-def log_likelihood(model: HMM, observations: Any, *, mask: Any = None) -> Array:
+def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> Array:
     """The log-probability of the observations, with no table of states by steps held in memory.
 
     Args:
@@ -88,7 +91,7 @@ def log_likelihood(model: HMM, observations: Any, *, mask: Any = None) -> Array:
     return _call(_log_likelihood, model, observations, mask, lambda outputs: outputs[1])[0]
 
 
-def decode(model: HMM, observations: Any, *, mask: Any = None) -> HMMPath:
+def decode(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> HMMPath:
     """The most probable sequence of states, by the Viterbi algorithm.
 
     Args:

@@ -1,0 +1,105 @@
+"""The methods that say whether an exact recursion runs step by step or parallel in time, and the default."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxinf._core.algorithm import Algorithm
+from jaxinf._core.arguments import as_count
+from jaxinf._core.kernel import Function, batch_axes
+from jaxinf._core.records import record, static
+
+# These come from counts of work and depth. None was measured on an accelerator.
+# A block of 256 steps takes 36 rounds, each a few times as dear as a step. Less would not repay compiling.
+_FEWEST_STEPS = 256
+# A step waits some microseconds for its kernels, in which a device does about 10⁶ operations. In parallel it
+# costs some 30 × states³ of them for each member of a batch.
+_MOST_WORK = 2**15
+# The default block has at most this many steps, and this many steps × states³.
+_LONGEST_BLOCK, _BLOCK_WORK = 2**16, 2**26
+
+
+@record
+class Sequential(Algorithm):
+    """Exact inference one step after another, which does the least work. It is the default on a CPU.
+
+    It serves `filter`, `smooth`, `log_likelihood` and `decode`, for an `HMM` or a `LinearGaussianSSM`.
+
+    >>> import jaxinf as ji
+    >>> model = ji.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ji.emissions.Poisson([1.0, 5.0]))
+    >>> print(ji.decode(model, [0, 1, 6, 4], method=ji.Sequential()).states)
+    [0 0 1 1]
+    """
+
+
+@record
+class Parallel(Algorithm):
+    """Exact inference by an associative scan, which does more work in far fewer rounds.
+
+    It serves the same verbs and models as `Sequential`, with the same results up to rounding. It is the
+    default on an accelerator for a long series with few states, unless `vmap` makes a large batch of them.
+
+    Args:
+        block: the most steps to work on at once, which bounds the working memory. The default is 65,536, and
+            fewer above 10 states.
+
+    >>> import jaxinf as ji
+    >>> model = ji.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], ji.emissions.Poisson([1.0, 5.0]))
+    >>> print(ji.decode(model, [0, 1, 6, 4], method=ji.Parallel()).states)
+    [0 0 1 1]
+
+    Reference: S. Särkkä and Á. García-Fernández, IEEE Transactions on Automatic Control 66(1), 2021.
+    """
+
+    block: int | None = static(default=None)
+
+
+# Neither has a leaf, so they pass through `jit` and derivative rules as ordinary arguments.
+Order = Sequential | Parallel | None
+
+
+def block_of(method: Order, states: int) -> int:
+    """The number of steps in a block."""
+    if isinstance(method, Parallel) and method.block is not None:
+        return as_count(method.block, "block")
+    return min(_LONGEST_BLOCK, max(_FEWEST_STEPS, _BLOCK_WORK // max(states, 1) ** 3))
+
+
+def suits_parallel(steps: int, states: int, members: int = 1) -> bool:
+    """Whether an accelerator is expected to gain from a parallel scan of this many series at once."""
+    return steps >= _FEWEST_STEPS and members * states**3 <= _MOST_WORK
+
+
+def may_be_parallel(method: Order, steps: int, states: int, members: int = 1) -> bool:
+    """Whether `in_order` can take its parallel branch. With no accelerator the default does not trace it."""
+    if method is None:
+        return suits_parallel(steps, states, members) and jax.default_backend() != "cpu"
+    return isinstance(method, Parallel)
+
+
+def in_order(
+    method: Order, sequential: Function, parallel: Function, steps: int, states: int, members: int = 1
+) -> Function:
+    """The one of two like functions that `method` names, or for None the one that suits platform and size.
+
+    They take every array as an argument. The default counts the members of each `vmap` around it, and then
+    has no reverse derivative, so call it for values, beneath a derivative rule.
+    """
+    if not may_be_parallel(method, steps, states, members):
+        return sequential
+    if method is not None:
+        return parallel
+
+    @custom_vmap
+    def by_platform(*args: Any) -> Any:
+        return lax.platform_dependent(*args, cpu=sequential, default=parallel)
+
+    @by_platform.def_vmap
+    def batch(size: int, flags: list[Any], *args: Any) -> tuple[Any, Any]:
+        one, other = (jax.vmap(function, batch_axes(tuple(flags))) for function in (sequential, parallel))
+        outputs = in_order(None, one, other, steps, states, members * size)(*args)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return by_platform
