@@ -77,9 +77,12 @@ def _joint(
     prior: Factor, matrix: Array, noise: Factor, observed: Array, recall: bool
 ) -> tuple[Factor, Array]:
     """The factor of (y, x, u), and the floors of (y, x)."""
-    m, n = matrix.shape[:2]
+    n = matrix.shape[1]
     predicted = prior.mapped(matrix).plus(noise)
-    blocks = [jnp.where(observed[:, None], predicted.loadings, 0), padded(prior.loadings, (0, 0), (0, m))]
+    blocks = [
+        jnp.where(observed[:, None], predicted.loadings, 0),
+        padded(prior.loadings, (0, 0), (0, len(noise.variances))),
+    ]
     if recall:
         blocks.append(with_lanes(np.eye(n, len(predicted.variances), dtype=matrix.dtype), matrix))
     return Factor(jnp.concatenate(blocks), predicted.variances), _floors(prior, matrix, noise)
@@ -102,12 +105,17 @@ def _split(
     )
 
 
+def rounding_level(dtype: Any) -> float:
+    """The share of a deviation that a triangularisation may leave where nothing should be left."""
+    return max(16 * float(jnp.finfo(dtype).eps), 1e-12)
+
+
 def _floors(prior: Factor, matrix: Array, noise: Factor) -> Array:
     """The variances of (y, x) that are only rounding error.
 
     They matter when a sensor is exact, since nothing else then keeps the filter from dividing by one.
     """
-    level = max(16 * float(jnp.finfo(matrix.dtype).eps), 1e-12)
+    level = rounding_level(matrix.dtype)
     state, own = prior.diagonal(), noise.diagonal()
     before = jnp.concatenate([apply(matrix**2, state) + own, state])
     # What a noisy sensor leaves is real, however wide the prior was.

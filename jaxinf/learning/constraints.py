@@ -58,7 +58,10 @@ def _constrained(defaults: Patterns, fixed: Any, free: Any, tied: Any) -> Patter
             learnt[name] |= mask
             # A model's own structure holds within the part that is named, unless it leaves nothing to learn.
             if (mask & ~defaults[name].learnt).any() and not (mask.all() and defaults[name].count):
-                patterns[name] = Pattern.free(defaults[name].kind, mask.shape)
+                own, whole = defaults[name].labels, Pattern.free(defaults[name].kind, mask.shape)
+                # The zeros beside entries that are only held stay.
+                stays = (own == ZERO) & mask.all() & (own == FIXED).any()
+                patterns[name] = Pattern(whole.kind, np.where(stays, ZERO, whole.labels))
         patterns = Patterns({name: _held(pattern, ~learnt[name]) for name, pattern in patterns.items()})
     for name, mask in _masks(fixed, defaults, "fixed"):
         patterns[name] = _held(patterns[name], mask)

@@ -137,7 +137,7 @@ def _filter(problem: Problem, status: Array, count: int | None) -> MixturePoster
 def _smooth(problem: Problem, status: Array, count: int | None) -> MixturePosterior:
     if len(problem.switching.model.initial) == 1 and count is None:
         return _smooth_apart(problem, status)
-    (moments, _), *verdict = perform("smooth", *_scheme(problem, count), problem, status)
+    (moments, _), *verdict = perform("two-filter", *_scheme(problem, count), problem, status)
     return MixturePosterior(*(*moments, *verdict))
 
 

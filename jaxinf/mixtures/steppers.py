@@ -47,8 +47,7 @@ class Merging(Stepper):
         branches = repeated(before.moved(tiled(stage.transition, count), inputs), lanes)
         branches = branches._replace(weights=branches.weights.times(tiled(noises, lanes)))
         after, shares = reduced(branches.seen(tiled(stage.emission, lanes), observation, inputs), count)
-        by_noise = jax.tree.map(lambda leaf: leaf.reshape(count, -1, count).swapaxes(0, 1), shares)
-        return after.narrowed(sharpness), by_noise.shared()[0]
+        return after.narrowed(sharpness), shares
 
     def largest_array(self, lanes: int, n: int, m: int) -> int:
         branches = lanes * self.noises

@@ -24,7 +24,6 @@ from jaxinf.linalg.gram_schmidt import triangularize
 from jaxinf.linalg.matrix import (
     SMALL,
     identity_like,
-    invert_unit_lower,
     outer,
     padded,
     product,
@@ -86,16 +85,28 @@ class Cov(NamedTuple):
             twin = Twin(self.twin.wide.plus(other.twin.wide), self.twin.rest + other.twin.rest)
         return Cov(self.factor.plus(other.factor), twin)
 
+    def padded(self, before: int, after: int) -> "Cov":
+        """With that many more coordinates, which are zero."""
+
+        def longer(factor: Factor) -> Factor:
+            return Factor(padded(factor.loadings, (before, after)), factor.variances)
+
+        twin = self.twin
+        if twin is not None:
+            twin = Twin(longer(twin.wide), padded(twin.rest, (before, after), (before, after)))
+        return Cov(longer(self.factor), twin)
+
     def pooled(
-        self, shares: Float[Array, "members lanes"], gaps: Float[Array, "size members lanes"]
+        self, shares: Float[Array, "members lanes"], gaps: Float[Array, "size members lanes"] | None = None
     ) -> "Cov":
         """Σ share (cov + gap gapᵀ), of covariances with an axis of members before that of lanes."""
 
-        def joined(factor: Factor, shares: Array, gaps: Array) -> Factor:
+        def joined(factor: Factor, shares: Array, gaps: Array | None) -> Factor:
             loadings = jnp.broadcast_to(factor.loadings, (*factor.loadings.shape[:2], *shares.shape))
-            loadings = loadings.reshape(len(gaps), -1, shares.shape[1])
+            loadings = loadings.reshape(len(loadings), -1, shares.shape[1])
             variances = (factor.variances * shares[None]).reshape(-1, shares.shape[1])
-            return Factor(loadings, variances).plus(Factor(gaps, shares))
+            within = Factor(loadings, variances)
+            return within if gaps is None else within.plus(Factor(gaps, shares))
 
         twin = self.twin
         if twin is not None:
@@ -149,8 +160,8 @@ def _conditioned(prior: Twin, matrix: Array, noise: Twin, informative: Array) ->
         return rows - outer(column, row), (column, precision)
 
     rows, (columns, precisions) = lax.scan(project, rows, (places[:m, 0], informative))
-    lower, narrow = transposed(columns), rows[m:, wide:]
-    update = Update(invert_unit_lower(lower[:m] + identity_like(noise.rest)), lower[m:], precisions)
+    # What each innovation has of the noise is what it has of the observation.
+    update, narrow = Update(rows[:m, wide + n :], transposed(columns)[m:], precisions), rows[m:, wide:]
     rest = product(product(narrow, rest), transposed(narrow))
     return update, Twin(Factor(rows[m:, :wide], sensed.variances), rest)
 

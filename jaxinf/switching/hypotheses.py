@@ -80,10 +80,7 @@ class Hypotheses(NamedTuple):
         kept = ((self.cov.factor.diagonal() < ceiling) & (jnp.abs(self.mean) < math.sqrt(ceiling) * 256)).all(
             0
         )
-        mean, cov = jax.tree.map(
-            lambda leaf: jnp.where(lax.expand_dims(kept, range(leaf.ndim - 1)), leaf, 0),
-            (self.mean, self.cov),
-        )
+        mean, cov = zero_unless(kept, (self.mean, self.cov))
         return Hypotheses(self.weights.only(kept), mean, cov), jnp.any(~kept & (self.weights.probs() != 0))
 
     def moments(self) -> "Moments":
@@ -129,6 +126,11 @@ def log_density(update: Update, innovation: Array) -> Array:
     """Of the coordinates that are neither missing nor determined."""
     normalizers = jnp.log(jnp.where(update.precisions != 0, update.precisions / math.tau, 1))
     return (normalizers - innovation * update.precisions * innovation).sum(0) / 2
+
+
+def zero_unless(kept: Array, tree: Any) -> Any:
+    """With zeros in the other lanes."""
+    return jax.tree.map(lambda leaf: jnp.where(lax.expand_dims(kept, range(leaf.ndim - 1)), leaf, 0), tree)
 
 
 def repeated(tree: Any, lanes: int) -> Any:

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, ClassVar
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,14 @@ from jaxinf.switching.results import SwitchingFiltered, SwitchingForecast, Switc
 from jaxinf.switching.tasks import Answer, Task, look_ahead, perform
 from jaxinf.switching.weights import Weights
 
+_SMOOTHERS = "two-filter", "ec", "kim"
+
 
 @record
 class Collapsing(Algorithm, Stepper):
     """The verbs of `IMM` and `GPB2`, which differ in when they collapse."""
 
-    smoother: str = static()
-    smoothers: ClassVar[tuple[str, ...]]
+    smoother: str = static(default="two-filter")
 
     @abc.abstractmethod
     def branched(self, before: Hypotheses, moves: Weights) -> tuple[Hypotheses, Weights]:
@@ -48,7 +49,7 @@ class Collapsing(Algorithm, Stepper):
         transition, emission = tiled(stage[1:], branches.lanes)
         branches = branches.moved(transition, inputs).seen(emission, observation, inputs)
         after, shares = self.gathered(branches, before.lanes)
-        return after.narrowed(sharpness), shares if self.smoother == "lookahead" else links
+        return after.narrowed(sharpness), shares if self.links_have_seen else links
 
     def filter(self, model: SwitchingSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> Any:
         """See `jaxinf.filter`."""
@@ -56,8 +57,8 @@ class Collapsing(Algorithm, Stepper):
 
     def smooth(self, model: SwitchingSSM, observations: Any, *, inputs: Any = None, mask: Any = None) -> Any:
         """See `jaxinf.smooth`."""
-        if self.smoother not in self.smoothers:
-            raise ValueError(f"smoother is {self.smoother!r}: expected one of {self.smoothers}")
+        if self.smoother not in _SMOOTHERS:
+            raise ValueError(f"smoother is {self.smoother!r}: expected one of {_SMOOTHERS}")
         return call(_smooth, model, observations, inputs, mask, self)
 
     def log_likelihood(
@@ -100,13 +101,12 @@ class IMM(Collapsing):
     """The interacting multiple model filter: it collapses before each step, and runs one for each regime.
 
     Attributes:
-        smoother: "ec" or "kim", as for `GPB2`.
+        smoother: as for `GPB2`.
 
     Reference: H. Blom and Y. Bar-Shalom, IEEE Transactions on Automatic Control 33(8), 1988.
     """
 
-    smoother: str = static(default="ec")
-    smoothers = ("ec", "kim")
+    links_have_seen = False
 
     def branched(self, before: Hypotheses, moves: Weights) -> tuple[Hypotheses, Weights]:
         return before.collapsed(moves)
@@ -123,15 +123,12 @@ class GPB2(Collapsing):
     """Kim's filter: it runs a step for each pair of regimes, and collapses after the observation.
 
     Attributes:
-        smoother: what the backward pass uses to tell a regime from the next one. "kim" uses the observations
-            up to its step, and "lookahead" one more. "ec", Barber's expectation correction, uses the smoothed
-            mean of the next state.
+        smoother: the backward pass. "two-filter" sums up the later observations for each regime. "kim" and
+            "ec", Barber's expectation correction, regress each state on the next, and may diverge where
+            the moves have little noise.
 
     Reference: C.-J. Kim, "Dynamic linear models with Markov-switching", Journal of Econometrics 60, 1994.
     """
-
-    smoother: str = static(default="lookahead")
-    smoothers = ("lookahead", "ec", "kim")
 
     def branched(self, before: Hypotheses, moves: Weights) -> tuple[Hypotheses, Weights]:
         branches = repeated(before, before.lanes**2)._replace(weights=jax.tree.map(jnp.ravel, moves))
@@ -154,7 +151,7 @@ def _likelihood(problem: Problem, status: Array, method: Collapsing) -> Answer:
 
 
 def _smooth(problem: Problem, status: Array, method: Collapsing) -> SwitchingSmoothed:
-    task: Task = "corrected" if method.smoother == "ec" else "smooth"
+    task = cast(Task, method.smoother)
     (moments, counts), log_likelihood, status = perform(task, method, planned, problem, status)
     return SwitchingSmoothed(*(*moments, log_likelihood, status, counts))
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxinf._core.maths import compensated_add, nan_unless, select
 from jaxinf._core.status import Status
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
 from jaxinf.linalg.matrix import SMALL, padded, product
+from jaxinf.switching.future import Future, reweighed, step_back
 from jaxinf.switching.hypotheses import (
     Hypotheses,
     Moments,
-    log_density,
     mean_in_lanes,
     repeated,
     tiled,
@@ -35,11 +35,14 @@ LARGEST_ARRAY = 1 << 30
 class Stepper(abc.ABC):
     """How hypotheses branch, and are merged again. It holds no array."""
 
+    # Whether the shares that `advance` gives take the step's observation into account.
+    links_have_seen: ClassVar[bool] = True
+
     @abc.abstractmethod
     def advance(
         self, before: Hypotheses, stage: Stage, observation: Array, inputs: Array | None, sharpness: Any
     ) -> tuple[Hypotheses, Weights]:
-        """The hypotheses a step later, not yet normalised, and the share of each old one in each new one."""
+        """The hypotheses a step later, not yet normalised, and the share of each branch in each of them."""
 
     @abc.abstractmethod
     def largest_array(self, lanes: int, n: int, m: int) -> int:
@@ -92,7 +95,7 @@ def forward(stepper: Stepper, plan: Plan, keep: Keep) -> tuple[Tally, Any]:
         return (hypotheses, tally, select(moment.matters, (tally.status, hypotheses.weights), settled)), kept
 
     n, m, tally = len(plan.start.mean), plan.moments.observation.shape[1], Tally.empty(plan.start.mean.dtype)
-    loop = _loop(plan, stepper.largest_array(plan.start.lanes, n, m))
+    loop = _loop(plan, stepper.largest_array(plan.start.lanes, n, m), m)
     start = plan.start, tally, (tally.status, plan.start.weights)
     (_, tally, (status, weights)), kept = loop(step, plan.setting, start, plan.moments)
     return tally._replace(status=status), weights.probs() if keep == "nothing" else kept
@@ -104,33 +107,41 @@ def filtered(stepper: Stepper, plan: Plan) -> tuple[Tally, Moments]:
     return tally, jax.vmap(nan_unless)(is_sound, moments)
 
 
-def smoothed(stepper: Stepper, plan: Plan, corrected: bool) -> tuple[Tally, tuple[Moments, Array]]:
-    """The moments of each step given all, and the expected numbers of moves between hypotheses."""
+def smoothed(stepper: Stepper, plan: Plan, smoother: str) -> tuple[Tally, tuple[Moments, Array]]:
+    """The moments of each step given all, and the sum of each link's probability."""
     tally, ((hypotheses, links), is_sound) = forward(stepper, plan, "hypotheses")
+    (n, lanes), m, members = plan.start.mean.shape, plan.moments.observation.shape[1], links.log.shape[1]
+    back: Any
+    at_end: Any
+    if smoother == "two-filter":
+        back = functools.partial(step_back, links_have_seen=stepper.links_have_seen)
+        at_end, branches = Future.empty, lanes**2 if members == lanes else members
+        loop = _loop(plan, step_size(n, m + n, 3 * n + m, branches) * 2, m + n)
+    else:
+        back, at_end = functools.partial(_regressed, corrected=smoother == "ec"), lambda own: own
+        loop = _loop(plan, step_size(n, n, n, lanes**2), m)
 
     def step(setting: Setting, carry: Any, now: Any) -> tuple[Any, Moments]:
         (later, counts, failed), (own, links, moment) = carry, now
-        earlier, pairs, overflows = _step_back(own, later, links, setting, moment, corrected)
-        earlier = select(moment.matters, earlier, own)
+        *found, pairs, overflows = back(own, later, links, setting, moment)
+        earlier, moments = select(moment.matters, found, [at_end(own), own.moments()])
         counts += jnp.where(moment.matters, pairs, 0)
-        return (earlier, counts, failed | (moment.matters & overflows)), earlier.moments()
+        return (earlier, counts, failed | (moment.matters & overflows)), moments
 
     # Each step goes with the move out of it. The last has none, so it is like a step before padding.
     following = jax.tree.map(lambda leaf: padded(leaf[1:], (0, 1)), (links, plan.moments))
-    (n, lanes), last = plan.start.mean.shape, at(hypotheses, len(is_sound) - 1)
-    loop = _loop(plan, step_size(n, n, n, lanes**2))
-    start = last, jnp.zeros((lanes, lanes), last.mean.dtype), jnp.bool(False)
+    start = at_end(at(hypotheses, len(is_sound) - 1)), jnp.zeros_like(links.log[0]), jnp.bool(False)
     (_, counts, failed), moments = loop(step, plan.setting, start, (hypotheses, *following), reverse=True)
     status = jnp.where((tally.status == 0) & failed, Status.OVERFLOW.value, tally.status)
     return tally._replace(status=status), (jax.vmap(nan_unless)(is_sound, moments), counts)
 
 
-def _step_back(
-    own: Hypotheses, later: Hypotheses, links: Weights, setting: Setting, moment: Moment, corrected: bool
-) -> tuple[Hypotheses, Array, Array]:
+def _regressed(
+    own: Hypotheses, later: Hypotheses, _: Weights, setting: Setting, moment: Moment, corrected: bool
+) -> tuple[Hypotheses, Moments, Array, Array]:
     """Rauch-Tung-Striebel for each pair of hypotheses, in which the later state acts as an observation.
 
-    Also returns the probability of each pair, and whether one overflowed.
+    This is Kim's step, or Barber's if `corrected`. Its results are like those of `future.step_back`.
     """
     count, stage = own.lanes, setting.at(moment)
     transition, after = repeated((stage.transition, later), count**2)
@@ -139,22 +150,18 @@ def _step_back(
     innovation = times(update.decorrelate, after.mean - mean_in_lanes(transition, before.mean, moment.inputs))
     cov = cov.plus(after.cov.mapped(product(update.gain, update.decorrelate)))
     each = Hypotheses(before.weights, before.mean + times(update.gain, innovation), cov)
-    if corrected:
-        prior = own.weights.in_rows(count).times(stage.chain)
-        # Densities on supports of different dimensions cannot be compared.
-        ranks = (update.precisions != 0).sum(0, dtype=jnp.int32).reshape(count, count).T
-        alike = jnp.all(ranks == ranks.max(0, keepdims=True), 0, keepdims=True)
-        logs = log_density(update, innovation).reshape(count, count).T
-        links = prior.scaled(jnp.where(alike, logs, 0)).shared()[1]
+    links = own.weights.in_rows(count).times(stage.chain)
+    links = reweighed(links, update, innovation, count) if corrected else links.shared()[1]
     pairs = links.times(later.weights.in_rows(1))
     each, overflows = each._replace(weights=jax.tree.map(lambda leaf: leaf.T.ravel(), pairs)).within_range()
     earlier = each.collapsed(each.weights.in_rows(count))[0].narrowed(setting.sharpness)
-    return earlier._replace(weights=earlier.weights.shared()[1]), pairs.probs(), overflows
+    earlier = earlier._replace(weights=earlier.weights.shared()[1])
+    return earlier, earlier.moments(), pairs.probs(), overflows
 
 
-def _loop(plan: Plan, size: int) -> Callable[..., Any]:
-    """The scan for a step whose largest array has this size."""
-    (n, lanes), m = plan.start.mean.shape, plan.moments.observation.shape[1]
+def _loop(plan: Plan, size: int, m: int) -> Callable[..., Any]:
+    """The scan for a step whose largest array has this size, and which sees m coordinates."""
+    n, lanes = plan.start.mean.shape
     if size > LARGEST_ARRAY:
         raise ValueError(
             f"{lanes} hypotheses on a state of {n} dimensions need {size:.1e} numbers in each step, and the"

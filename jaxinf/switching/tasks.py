@@ -16,7 +16,8 @@ from jaxinf.switching import passes
 from jaxinf.switching.hypotheses import Moments, mean_in_lanes
 from jaxinf.switching.plan import Moment, Plan, Stage
 
-Task = Literal["likelihood", "filter", "smooth", "corrected"]
+# The last three are smoothers.
+Task = Literal["likelihood", "filter", "two-filter", "ec", "kim"]
 
 
 class Answer(NamedTuple):
@@ -39,7 +40,7 @@ def perform(
         elif task == "filter":
             tally, values = passes.filtered(stepper, plan)
         else:
-            tally, values = passes.smoothed(stepper, plan, task == "corrected")
+            tally, values = passes.smoothed(stepper, plan, task)
         return (values, tally.total), jnp.where(status == 0, tally.status, status)
 
     outputs, status = with_twin(compute)(problem, status)

@@ -101,7 +101,20 @@ def test_kims_smoother_equals_its_textbook_form_and_the_default_is_closer_to_enu
     for p in map(random_parameters, range(5)):
         exact = reference.smoothed(p, YS).probs
         errors += [np.abs(ji.smooth(p.model(), YS, method=m).probs - exact).sum() for m in (None, kim)]
-    assert errors[0] < errors[1]
+    assert errors[0] < errors[1] / 4
+
+
+@METHODS
+def test_the_smoother_stays_near_enumeration_where_running_the_dynamics_backwards_diverges(method, x64):
+    # ARMA(1, 1) with a switching autoregression. The second sensor is never read.
+    p = BASE._replace(
+        f=np.array([[[0.8, 1], [0, 0]], [[-0.3, 1], [0, 0]]]),
+        q=np.array([np.outer([1, 0.2], [1, 0.2])] * 2),
+        h=np.array([np.eye(2)] * 2),
+        **{name: 0 * getattr(BASE, name) for name in "brd"},
+    )
+    ys = np.random.default_rng(0).normal(size=YS.shape) * [1, np.nan]
+    assert_same(ji.smooth(p.model(), ys, method=method), reference.smoothed(p, ys), 0.02, ("mean", "cov"))
 
 
 def test_the_first_steps_are_exact_and_padding_changes_nothing_even_if_it_overflows(x64):
@@ -148,13 +161,14 @@ def test_a_series_of_several_blocks_equals_the_kalman_smoother(x64):
     assert_same(ji.smooth(p.model(), ys), ji.smooth(regime, ys), names=("log_likelihood", "mean", "cov"))
 
 
-def summary(result):
+def summary(p):
+    result = ji.smooth(p.model(), YS)
     return result.log_likelihood + (result.probs[:, 0] + result.mean[:, 1] + result.cov[:, 0, 1])[2:].sum()
 
 
 @jax.jit
 def gradient(p):
-    return jax.grad(lambda p: summary(ji.filter(p.model(), YS)))(p)
+    return jax.grad(summary)(p)
 
 
 def slope(function, p, direction, step=1e-5):
@@ -176,7 +190,7 @@ def test_gradients_equal_differences(case, x64):
     direction = direction._replace(initial=direction.initial - p.initial, transition=moves)
 
     found = sum(np.vdot(a, b) for a, b in zip(gradient(p), direction, strict=True))
-    assert_allclose(found, slope(lambda p: summary(ji.filter(p.model(), YS)), p, direction), rtol=1e-6)
+    assert_allclose(found, slope(summary, p, direction), rtol=1e-6)
 
 
 def test_a_failed_member_has_a_status_and_no_gradient(x64):

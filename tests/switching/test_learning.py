@@ -6,7 +6,9 @@ import pytest
 from scipy import stats
 
 import jaxinf as ji
+from jaxinf.learning.constraints import constrained
 from jaxinf.learning.names import named_leaves
+from jaxinf.switching import FAMILY
 from tests.switching import reference
 from tests.switching.dense_mean_field import dense_sweep
 from tests.switching.reference import random_parameters
@@ -85,7 +87,7 @@ def test_the_builder_places_chains_of_any_size_and_gives_them_back():
     )
     moves = ji.LinearGaussian([[1, 2], [3, 4]], [[2, 1], [1, 2]], input_matrix=[8, 9])
     large = ji.LinearGaussianSSM(ji.Gaussian([2, 3], np.eye(2)), moves, ji.LinearGaussian([1, 5], 2.0, 3.0))
-    model = ji.switched_chains([0.5, 0.5], np.eye(2), [small, large])
+    model = ji.switched_chains(np.full(2, 0.5), np.eye(2), [small, large])
     assert {name: leaf.tolist() for name, leaf in named_leaves(model.regimes).items()} == {
         "initial.mean": [1, 2, 3],
         "initial.cov": [[2, 0, 0], [0, 1, 0], [0, 0, 1]],
@@ -97,6 +99,8 @@ def test_the_builder_places_chains_of_any_size_and_gives_them_back():
         "emission.cov": [[[7]], [[2]]],
         "emission.bias": [[0], [3]],
     }
+    freed = constrained(FAMILY.patterns(model), None, "regimes.initial.cov", None)["regimes.initial.cov"]
+    assert freed.learnt.astype(int).tolist() == [[1, 0, 0], [0, 1, 1], [0, 1, 1]]
     assert model.chains()[1].transition.matrix.tolist() == [[1, 2], [3, 4]]
     wide = ji.LinearGaussianSSM(small.initial, small.transition, ji.LinearGaussian([1.0, 2.0], np.eye(2)))
     with pytest.raises(ValueError, match="1 and 2 observed coordinates"):

@@ -50,7 +50,7 @@ class SwitchingMeanField(Result):
 
 def first_probs(problem: Problem) -> Float[Array, "time regime"]:
     """A start for the sweeps, which seldom leave the explanation that they begin with."""
-    probs = GPB2(smoother="ec").smooth(problem.model, problem.observations, inputs=problem.inputs).probs
+    probs = GPB2().smooth(problem.model, problem.observations, inputs=problem.inputs).probs
     return jnp.where(jnp.isnan(probs), 1 / probs.shape[1], probs)
 
 
