@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.loop import at
+from jaxinf._core.maths import constant_unless
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
 from jaxinf.kalman import GaussianSmoothed, LinearGaussianSSM, smooth
 from jaxinf.linalg.factor import Factor
@@ -14,7 +15,7 @@ from jaxinf.linalg.matrix import apply
 from jaxinf.nonlinear.chart import has_manifolds
 from jaxinf.statespace.laws import GaussianLaw
 from jaxinf.statespace.points import moved, size_of, step_between
-from jaxinf.statespace.posing import Moment, Posed
+from jaxinf.statespace.posing import Dynamics, Moment, Posed
 
 
 class Errors(NamedTuple):
@@ -34,12 +35,12 @@ def errors_of(problem: Posed, path: Any) -> Errors:
     initial: Any = problem.initial
     first = step_between(initial.mean(None, None), at(path, 0))
     later = jax.vmap(of_move)(*_pairs(problem, path))
-    seen = jax.vmap(lambda state, moment: _of_look(problem, state, moment))(path, problem.moments)
+    seen = jax.vmap(lambda state, moment: _of_look(problem.dynamics, state, moment))(path, problem.moments)
     return Errors(jnp.concatenate([first[None], later]), seen)
 
 
-def _of_look(problem: Posed, state: Any, moment: Moment) -> Array:
-    predicted = problem.dynamics.at(moment).emission.mean(state, moment.inputs)
+def _of_look(dynamics: Dynamics, state: Any, moment: Moment) -> Array:
+    predicted = dynamics.at(moment).emission.mean(state, moment.inputs)
     return jnp.where(moment.observed, step_between(predicted, moment.observation), 0)
 
 
@@ -69,13 +70,15 @@ def steps_from(problem: Posed, path: Any) -> GaussianSmoothed:
 
     def move(before: Any, state: Any, moment: Moment) -> LinearGaussian:
         law = problem.dynamics.at(moment).transition
-        linear = linear_move(law, before, state, moment.inputs)
+        # A function may be undefined where it is not used, and zero times NaN would reach the gradient.
+        linear = linear_move(*constant_unless(moment.matters, (law, before, state, moment.inputs)))
         matrix, bias = (jnp.where(moment.matters, part, 0) for part in (linear.matrix, linear.bias))
         return LinearGaussian(matrix, jnp.where(moment.matters, linear.cov, law.noise.matrix), bias)
 
     def look(state: Any, moment: Moment) -> tuple[Array, Array, Array]:
         def error(step: Array) -> tuple[Array, Array]:
-            value = _of_look(problem, moved(state, step), moment)
+            given = problem.dynamics, moved(state, step), moment
+            value = _of_look(*constant_unless(moment.observed.any(), given))
             return -value, jnp.where(moment.observed, value, jnp.nan)
 
         cov = problem.dynamics.at(moment).emission.noise.matrix

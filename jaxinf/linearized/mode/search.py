@@ -66,10 +66,24 @@ class Metric(NamedTuple):
         return jax.tree.map(jnp.abs, self).independent(magnitudes)
 
 
+class Fitted(NamedTuple):
+    """What the linear model at a path says."""
+
+    cov: Array
+    lag_one_cov: Array
+    log_likelihood: Array
+
+    @classmethod
+    def of(cls, posterior: Any) -> "Fitted":
+        """From the posterior of the steps."""
+        return cls(posterior.cov, posterior.lag_one_cov, posterior.log_likelihood)
+
+
 class Found(NamedTuple):
     """The state of the search."""
 
     path: Any
+    fitted: Fitted  # at the path, once the search has ended
     iterations: Array
     status: Array
     step: Array  # the last Gauss-Newton step
@@ -134,19 +148,24 @@ def search(problem: Posed, path: Any, status: Array, most: int, tolerance: Array
             return ~is_lower & (halvings < _MOST_HALVINGS)
 
         length, halvings = lax.while_loop(is_refused, lambda t: (t[0] / 2, t[1] + 1), (first, jnp.int32(0)))
-        status = jnp.where(now.iterations + 1 >= most, Status.MAX_ITERATIONS.value, _RUNNING)
-        status = jnp.where(halvings >= _MOST_HALVINGS, Status.STALLED.value, status)
-        path = select(halvings >= _MOST_HALVINGS, now.path, jax.vmap(moved)(now.path, length * step))
+        status = jnp.where(halvings >= _MOST_HALVINGS, Status.STALLED.value, _RUNNING)
+        status = jnp.where(now.iterations >= most, Status.MAX_ITERATIONS.value, status)
         status = jnp.where(is_done, Status.SUCCESS.value, status)
-        status = jnp.where(posterior.success, status, as_failure(posterior.status)).astype(jnp.int32)
-        return Found(path, now.iterations + 1, status, step, length, penalty, costs, violations)
+        status = jnp.where(posterior.success, status, _as_failure(posterior.status)).astype(jnp.int32)
+        goes_on = status == _RUNNING
+        path = select(goes_on, jax.vmap(moved)(now.path, length * step), now.path)
+        iterations = jnp.where(goes_on, now.iterations + 1, now.iterations)
+        return Found(path, Fitted.of(posterior), iterations, status, step, length, penalty, costs, violations)
 
     zero, nothing = jnp.zeros_like(tolerance), jnp.zeros(_MEMORY, tolerance.dtype)
     status, still = jnp.where(status == 0, _RUNNING, status), jnp.zeros_like(magnitudes_at(path).states)
-    start = Found(path, jnp.int32(0), status, still, zero, zero, nothing, nothing)
+    covs = jnp.zeros((*still.shape, still.shape[1]), still.dtype)
+    start = Found(
+        path, Fitted(covs, covs[1:], zero), jnp.int32(0), status, still, zero, zero, nothing, nothing
+    )
     return lax.while_loop(lambda now: now.status == _RUNNING, advance, start)
 
 
-def as_failure(status: Array) -> Array:
+def _as_failure(status: Array) -> Array:
     """The status of the linear model, in terms of the model that it came from, whose values were checked."""
     return jnp.where(status >= Status.INVALID_INITIAL.value, Status.NONFINITE_MODEL.value, status)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.algorithm import Algorithm
-from jaxinf._core.arguments import as_count
+from jaxinf._core.arguments import as_count, float_dtype
 from jaxinf._core.loop import at
 from jaxinf._core.maths import constant_unless, divide_or_zero, nan_unless, select, sqrt_or_zero
 from jaxinf._core.records import record, static
@@ -16,10 +16,12 @@ from jaxinf._core.status import Status
 from jaxinf.kalman import GaussianSmoothed
 from jaxinf.linalg.fixed_points import zero_of
 from jaxinf.linalg.matrix import product, symmetric_part
-from jaxinf.linearized import smoothing
+from jaxinf.linearized import tasks
 from jaxinf.linearized.methods import Extended, Linearized
 from jaxinf.linearized.mode.errors import linear_move, steps_from
-from jaxinf.linearized.mode.search import as_failure, search
+from jaxinf.linearized.mode.search import Fitted, search
+from jaxinf.linearized.series import expect_gaussian
+from jaxinf.linearized.spreads import differentiated_as
 from jaxinf.statespace.calls import call
 from jaxinf.statespace.points import as_point, conformed, described, moved
 from jaxinf.statespace.posing import Moment, Posed
@@ -43,7 +45,7 @@ class IteratedSmoother(Algorithm):
     find it. Unlike a graph, the model may have singular noise. Derivatives are those of the mode.
 
     Args:
-        start: the method whose smoothed means are the first trajectory, by default `Extended()`, or a
+        start: the method whose filtered means are the first trajectory, by default `Extended()`, or a
             trajectory itself.
         max_iterations: the most steps. After that many the status is `MAX_ITERATIONS`, with the last path.
         tolerance: the search ends when no step is longer than this many standard deviations, or when only
@@ -66,6 +68,8 @@ class IteratedSmoother(Algorithm):
             start = start.checked()
         elif isinstance(start, Algorithm):
             raise ValueError(f"start is {type(start).__name__}: pass the mean of its smooth(...) instead")
+        else:
+            start = as_point(start, "start", float_dtype(model, observations, inputs))
         return call(_smooth, model, observations, inputs, mask, dataclasses.replace(self, start=start))
 
     def log_likelihood(self, model: Any, observations: Any, *, inputs: Any = None, mask: Any = None) -> Array:
@@ -75,6 +79,7 @@ class IteratedSmoother(Algorithm):
 
 
 def _smooth(problem: Posed, status: Array, method: IteratedSmoother) -> IteratedSmoothed:
+    expect_gaussian(method, initial=problem.initial, **problem.dynamics._asdict())
     moments = problem.moments._replace(matters=problem.moments.matters.at[0].set(True))
     problem = problem._replace(moments=moments)
     constant = lax.stop_gradient(problem)
@@ -87,37 +92,47 @@ def _smooth(problem: Posed, status: Array, method: IteratedSmoother) -> Iterated
     status = jnp.where((status == 0) & ~(tolerance >= 0), Status.INVALID_OPTION.value, status)
     found = search(constant, _without_padding(path, moments), status, method.max_iterations, tolerance)
 
-    problem, matters = constant_unless(found.status == 0, problem), moments.matters[:, None]
-    deviations = sqrt_or_zero(jnp.diagonal(steps_from(constant, found.path).cov, axis1=1, axis2=2))
-    units = jnp.where(deviations > 0, deviations, deviations.max(0, keepdims=True))
-    units = jnp.where(units > 0, units, 1)
-
-    def next_step(offsets: Array) -> Array:
-        step = steps_from(problem, jax.vmap(moved)(found.path, offsets * units)).mean
-        return jnp.where(matters, divide_or_zero(step, units), -offsets)
-
-    offsets = constant_unless(found.status == 0, zero_of(next_step, jnp.zeros_like(units)))
-    path = jax.vmap(moved)(found.path, offsets * units)
-    posterior = steps_from(problem, path)
-    status = jnp.where(found.status == 0, as_failure(posterior.status), found.status)
+    status = found.status
+    problem = constant_unless(status == 0, problem)
+    path, fitted = _at_mode(problem, found.path, found.fitted, status == 0)
     has_path = (status == 0) | (status == Status.MAX_ITERATIONS.value) | (status == Status.STALLED.value)
-    values = *_forecast_over_padding(problem, path, posterior), posterior.log_likelihood
+    values = *_forecast_over_padding(problem, path, fitted), fitted.log_likelihood
     mean, cov, lag_one_cov, total = constant_unless(status == 0, nan_unless(has_path, values))
     total = jnp.where(status == Status.IMPOSSIBLE_OBSERVATIONS.value, -jnp.inf, total)
     return IteratedSmoothed(mean, cov, lag_one_cov, total, status, found.iterations)
 
 
+def _following_mode(problem: Posed, path: Any, fitted: Fitted, success: Array) -> tuple[Any, Fitted]:
+    """The path and its linear model again, as implicit functions of the problem."""
+    path, cov = lax.stop_gradient((path, fitted.cov))
+    deviations = sqrt_or_zero(jnp.diagonal(cov, axis1=1, axis2=2))
+    units = jnp.where(deviations > 0, deviations, deviations.max(0, keepdims=True))
+    units = jnp.where(units > 0, units, 1)
+
+    def next_step(offsets: Array) -> Array:
+        step = steps_from(problem, jax.vmap(moved)(path, offsets * units)).mean
+        return jnp.where(problem.moments.matters[:, None], divide_or_zero(step, units), -offsets)
+
+    offsets = constant_unless(success, zero_of(next_step, jnp.zeros_like(units)))
+    mode = jax.vmap(moved)(path, offsets * units)
+    return mode, Fitted.of(steps_from(problem, mode))
+
+
+@differentiated_as(_following_mode)
+def _at_mode(problem: Posed, path: Any, fitted: Fitted, success: Array) -> tuple[Any, Fitted]:
+    return path, fitted
+
+
 def _first_path(problem: Posed, status: Array, start: Any) -> tuple[Any, Array]:
-    is_method = isinstance(start, Linearized)
-    smoothed = smoothing.smooth(problem, status, start if is_method else Extended())
-    if is_method:
-        return smoothed.mean, smoothed.status
-    like, steps = at(smoothed.mean, 0), len(smoothed.cov)
-    given = as_point(lax.stop_gradient(start), "start", smoothed.cov.dtype)
-    path = conformed(given, like, (steps,))
+    if isinstance(start, Linearized):
+        filtered = tasks.filter(problem, status, start)
+        return filtered.mean, filtered.status
+    initial: Any = problem.initial
+    like, steps = initial.mean(None, None), len(problem.moments.matters)
+    path = conformed(lax.stop_gradient(start), like, (steps,))
     if path is None:
         raise ValueError(
-            f"start has {described(given)}: expected {steps} states, each with {described(like)}"
+            f"start has {described(start)}: expected {steps} states, each with {described(like)}"
         )
     return path, status
 
@@ -127,21 +142,16 @@ def _without_padding(path: Any, moments: Moment) -> Any:
     return jax.vmap(select, (0, 0, None))(moments.matters, path, at(path, 0))
 
 
-def _forecast_over_padding(
-    problem: Posed, path: Any, posterior: GaussianSmoothed
-) -> tuple[Any, Array, Array]:
+def _forecast_over_padding(problem: Posed, path: Any, posterior: Fitted) -> tuple[Any, Array, Array]:
     """The path and its covariances, which after the last observation follow the transition alone."""
 
     def advance(before: tuple[Any, Array], now: Any) -> tuple[Any, Any]:
         *found, moment = now
         law, (state, cov) = problem.dynamics.at(moment).transition, before
         # What has blown up must not turn a cotangent of zero into NaN.
-        law, state, cov = constant_unless(_is_finite(cov) & ~moment.matters, (law, state, cov))
-        mean = law.mean(state, moment.inputs)
-        linear = linear_move(law, state, mean, moment.inputs)
-        cross = product(linear.matrix, cov)
-        ahead = mean, symmetric_part(product(cross, linear.matrix.T)) + linear.cov, cross
-        values = select(moment.matters, tuple(found), ahead)
+        given = law, state, cov, moment.inputs
+        is_live = _is_finite(_ahead(*lax.stop_gradient(given))) & ~moment.matters
+        values = select(moment.matters, tuple(found), _ahead(*constant_unless(is_live, given)))
         return values[:2], values
 
     first = at((path, posterior.cov), 0)
@@ -151,5 +161,13 @@ def _forecast_over_padding(
     return path, cov, lag_one_cov
 
 
-def _is_finite(cov: Array) -> Array:
-    return jnp.abs(cov).max() < jnp.finfo(cov.dtype).max ** 0.5
+def _ahead(law: Any, state: Any, cov: Array, inputs: Array | None) -> tuple[Any, Array, Array]:
+    mean = law.mean(state, inputs)
+    linear = linear_move(law, state, mean, inputs)
+    cross = product(linear.matrix, cov)
+    return mean, symmetric_part(product(cross, linear.matrix.T)) + linear.cov, cross
+
+
+def _is_finite(tree: Any) -> Array:
+    """With room for the derivatives."""
+    return jnp.stack([(abs(x) < jnp.finfo(x.dtype).max ** 0.5).all() for x in jax.tree.leaves(tree)]).all()
