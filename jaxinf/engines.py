@@ -62,6 +62,8 @@ def verb(name: str, model: Model, method: Any, inputs: Any, key: Any = None) -> 
         engine, kind = mixtures, f"{kind} with a GaussianMixture"
         mixtures.expect_method(model, method)
     if method is None and not hasattr(engine, name):
+        if name in ("update", "predict") and engine is statespace:
+            raise ValueError(f"belief is not one of a {kind}: expected what begin gives for this model")
         method = default_method(model, name)
         if not hasattr(method, name):
             raise ValueError(f"model is of type {kind}, which has no {words}")

@@ -8,10 +8,9 @@ from jaxinf.engines import Families, family_of
 from jaxinf.families import classifier
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
 from jaxinf.learning.posing import posed
-from jaxinf.learning.sequences import Sequences, as_sequences
-from jaxinf.nonlinear.chart import has_manifolds
+from jaxinf.learning.sequences import Sequences, as_sequences, as_table
+from jaxinf.statespace import NonlinearSSM
 from jaxinf.statespace.learning import restored
-from jaxinf.statespace.points import as_table
 
 
 def fit(
@@ -61,7 +60,7 @@ def fit(
     >>> print(fit.success, f"{fit.log_likelihood:.2f}")
     True -641.59
     """
-    data = _as_data(observations, inputs, mask)
+    data = _as_data(model, observations, inputs, mask)
     if isinstance(model, classifier.HMMClassifier):
         return classifier.fit(
             model, data, (fixed, free, tied), prior, method, key, restarts, progress, uncertainty
@@ -97,15 +96,12 @@ def initialize(
         observations, inputs, mask, fixed, free, tied: as for `fit`.
         key: a JAX random key. Other keys give other starts.
     """
-    data = _as_data(observations, inputs, mask)
+    data = _as_data(model, observations, inputs, mask)
     if isinstance(model, classifier.HMMClassifier):
         return classifier.initialize(model, data, (fixed, free, tied), key)
     problem = posed(family_of(model, learns_start=free is not None), model, data, (fixed, free, tied), None)
     return restored(front.initialize(model, problem, key))
 
 
-def _as_data(observations: Any, inputs: Any, mask: Any) -> Sequences:
-    is_points = isinstance(observations, dict) or (
-        not isinstance(observations, list) and has_manifolds(observations)
-    )
-    return as_sequences(as_table(observations) if is_points else observations, inputs, mask)
+def _as_data(model: Any, observations: Any, inputs: Any, mask: Any) -> Sequences:
+    return as_sequences(as_table(observations, isinstance(model, NonlinearSSM)), inputs, mask)

@@ -21,6 +21,22 @@ class BuiltProblem(Problem):
         return self.built_family.total_log_likelihood(self.build(model), self.data)
 
 
+@record
+class ClosedProblem(Problem):
+    """A problem that holds whatever its model's functions close over, so that derivative rules reach that."""
+
+    likelihood: Traced
+
+    @classmethod
+    def of(cls, problem: Problem) -> "ClosedProblem":
+        """The same problem, for its own data only."""
+        likelihood = Traced.of(problem.log_likelihood, problem.model)[0]
+        return cls(problem.family, problem.model, problem.data, problem.patterns, problem.priors, likelihood)
+
+    def log_likelihood(self, model: Any) -> Array:
+        return self.likelihood(model)
+
+
 def underlying(problem: Problem, model: Any) -> Problem:
     """The problem of evaluating the sequence model that `model` is, or builds."""
     if isinstance(problem, BuiltProblem):

@@ -13,7 +13,7 @@ from jaxinf._core.arguments import as_count
 from jaxinf._core.maths import constant_unless, select
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
-from jaxinf.learning.built import BuiltProblem, underlying
+from jaxinf.learning.built import BuiltProblem, ClosedProblem, underlying
 from jaxinf.learning.family import Family, Problem
 from jaxinf.learning.implicit import Maximum, as_function_of, without_derivative
 from jaxinf.learning.methods import Method
@@ -98,6 +98,8 @@ def solved(problem: Problem, options: Options, reported: Callable[[Any], Any]) -
     problem, restored = with_patterns(problem, problem.model), lambda same: same
     if method.finds_poles:
         problem, restored = problem.family.as_fitted(problem, result.model)
+    if whole.family.holds_functions:
+        problem = ClosedProblem.of(problem)
     problem = constant_unless(result.success, problem)
     maximum = as_function_of(problem, Maximum(result.model, result.log_likelihood, result.objective))
     if options.uncertainty:

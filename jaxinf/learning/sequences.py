@@ -11,6 +11,8 @@ from jax import Array
 from jaxinf._core.arguments import as_array, as_mask, expect_shape, float_dtype, float_size
 from jaxinf._core.records import record, static
 from jaxinf.learning.moments import added_up
+from jaxinf.nonlinear.arguments import is_list_of_numbers
+from jaxinf.nonlinear.chart import has_manifolds
 
 # Each group is compiled on its own, so there are as few as keep the padding below these bounds.
 PADDING_SHARE = 0.5
@@ -134,6 +136,7 @@ class Sequences:
 def as_sequences(observations: Any, inputs: Any, mask: Any) -> Sequences:
     """The data of a verb that takes one series or several."""
     if not isinstance(observations, Sequences):
+        observations = as_table(observations)
         try:
             as_array(observations, "observations")
         except ValueError as error:
@@ -145,6 +148,24 @@ def as_sequences(observations: Any, inputs: Any, mask: Any) -> Sequences:
     return observations
 
 
+def as_table(series: Any, has_parts: bool = False) -> Any:
+    """A series of points on a manifold, or a dict of series, with all that a step stores in one row.
+
+    A tuple is a series of steps, unless it `has_parts`. Anything else is returned as it is.
+    """
+    has_parts = has_parts and isinstance(series, tuple) and not is_list_of_numbers(list(series))
+    if isinstance(series, list) or not (has_parts or isinstance(series, dict) or has_manifolds(series)):
+        return series
+    leaves = jax.tree.leaves(series, is_leaf=is_list_of_numbers)
+    if not leaves or not all(map(np.ndim, leaves)):
+        return series
+    if len(lengths := set(map(len, leaves))) > 1:
+        raise ValueError(
+            f"observations has parts of lengths {sorted(lengths)}: expected one, with time first"
+        )
+    return jnp.concatenate([jnp.asarray(leaf).reshape(len(leaf), -1) for leaf in leaves], axis=1)
+
+
 def _is_plain_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
 
@@ -152,7 +173,7 @@ def _is_plain_list(value: Any) -> bool:
 def _listed(observations: Any, inputs: Any, masks: Any) -> tuple[list[Any], Any, Any]:
     if hasattr(observations, "columns"):
         raise ValueError("observations is one table: expected a list of sequences, such as its columns")
-    series = list(observations)
+    series = [as_table(own) for own in observations]
     if not series:
         raise ValueError("observations is empty: expected at least one sequence")
     inputs, masks = (None if values is None else list(values) for values in (inputs, masks))

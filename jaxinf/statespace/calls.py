@@ -1,7 +1,7 @@
 """The way into every verb on a general model: conversion, compilation, and the refusal of invalid values."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -95,9 +95,13 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """`jax.jit(function)(*arguments)`, in which every leaf that is no array or float is static."""
     leaves, structure = jax.tree.flatten(arguments)
     arrays, skeleton = split(leaves, structure, np.dtype(float))
-    nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Partial))
-    states = tuple(snapshot(node.func) for node in nodes if isinstance(node, Partial))
-    return _program(function, skeleton, states)(arrays)
+    return _program(function, skeleton, function_states(arguments))(arrays)
+
+
+def function_states(tree: Any) -> tuple[Hashable, ...]:
+    """A cache key that changes with the attributes of the callable objects in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Partial))
+    return tuple(snapshot(node.func) for node in nodes if isinstance(node, Partial))
 
 
 @functools.lru_cache(_MOST_PROGRAMS)

@@ -1,7 +1,7 @@
 """A general model as a family to fit, by the likelihood of an approximate method."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,14 +13,15 @@ from jaxinf._core.arguments import float_dtype
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check
 from jaxinf.kalman.learning_regressions import first_steps
+from jaxinf.kalman.model import is_varying
 from jaxinf.learning.family import Family, Problem
 from jaxinf.learning.names import named_leaves, part, with_leaves
 from jaxinf.learning.parameterized import Parameterized, perturbed
 from jaxinf.learning.patterns import FIXED, Kind, Pattern, Patterns
 from jaxinf.learning.priors import Gamma, InverseWishart, Normal, Prior
 from jaxinf.learning.sequences import Sequences
-from jaxinf.nonlinear.chart import has_manifolds
-from jaxinf.statespace.calls import converted
+from jaxinf.nonlinear.chart import has_manifolds, is_manifold
+from jaxinf.statespace.calls import converted, function_states
 from jaxinf.statespace.posing import posed
 
 _PRIORS = {Kind.REAL: Normal, Kind.POSITIVE: Gamma, Kind.COVARIANCE: InverseWishart}
@@ -55,6 +56,7 @@ class ApproximateFamily(Family):
     numbers: tuple[Any, ...]
     # One series says little of its start, and can make the likelihood infinite by a start without variance.
     learns_start: bool = False
+    states: tuple[Any, ...] = ()  # of the model's functions, so that a changed one is compiled again
     holds_functions = True
 
     @classmethod
@@ -77,20 +79,20 @@ class ApproximateFamily(Family):
         """The algorithm that gives the likelihood."""
         return self.structure.unflatten(self.numbers)
 
+    def for_data(self, model: Any, data: Sequences) -> "ApproximateFamily":
+        return dataclasses.replace(self, states=function_states(model))
+
     def prepared(self, model: Any, data: Sequences, dtype: np.dtype) -> Any:
         model = converted(restored(model), None, None, None, dtype)[0]
         leaves = named_leaves(model).items()
-        scalars = {
-            n: x.reshape(1, 1) for n, x in leaves if _kind(model, n) is Kind.COVARIANCE and x.size == 1
-        }
+        scalars = {n: x.reshape(1, 1) for n, x in leaves if n.split(".")[1:] == ["cov"] and x.size == 1}
         return traceable(with_leaves(model, scalars))
 
     def patterns(self, model: Any) -> Patterns:
-        patterns = Patterns()
+        patterns, varies = Patterns(), _lies_in(model, is_varying)
         for name, leaf in named_leaves(model).items():
-            if (kind := _kind(model, name)) is not None and jnp.issubdtype(
-                jnp.result_type(leaf), jnp.floating
-            ):
+            kind = None if varies[name] else _kind(model, name)
+            if kind is not None and jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
                 is_kept = name.startswith("initial.") and not self.learns_start
                 shape = jnp.shape(leaf)
                 patterns[name] = (
@@ -107,6 +109,15 @@ class ApproximateFamily(Family):
     def prior_kinds(self, model: Any) -> Mapping[str, type[Prior]]:
         return {name: _PRIORS[p.kind] for name, p in self.patterns(model).items() if p.kind in _PRIORS}
 
+    def expect_fittable(self, problem: Problem) -> None:
+        is_curved = _lies_in(problem.model, is_manifold)
+        for name, pattern in problem.patterns.items():
+            if not pattern.is_fixed and is_curved[name]:
+                raise ValueError(
+                    f"{name} belongs to a point on a manifold, which a fit would leave: name it in fixed=, or"
+                    " make the parameter a vector and retract it in the function"
+                )
+
     def initialized(self, problem: Problem, key: Array) -> Any:
         return perturbed(problem, key)
 
@@ -118,10 +129,17 @@ def _usable(model: Any, steps: int) -> Any:
     return first_steps(restored(model), steps, type(model))
 
 
+def _lies_in(model: Any, is_holder: Callable[[Any], bool]) -> dict[str, bool]:
+    """For each array's name, whether it is part of such a node."""
+    nodes = jax.tree.leaves(model, is_leaf=is_holder)
+    flags = (is_holder(node) for node in nodes for _ in jax.tree.leaves(node))
+    return dict(zip(named_leaves(model), flags, strict=True))
+
+
 def _kind(model: Any, name: str) -> Kind | None:
     """The values that a parameter can take, or None if it cannot be learnt."""
     owner, field, *_ = name.split(".")
-    if ".values" in name or (field == "mean" and has_manifolds(part(model, f"{owner}.mean"))):
+    if field == "mean" and has_manifolds(part(model, f"{owner}.mean")):
         return None
     return (
         Kind.COVARIANCE

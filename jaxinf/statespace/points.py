@@ -64,20 +64,8 @@ def magnitude_of(point: Any) -> Array:
     )
 
 
-def as_table(series: Any) -> Any:
-    """A series of points with all that each stores in one row. Anything else is returned as it is."""
-    leaves = jax.tree.leaves(series)
-    if (
-        isinstance(series, list)
-        or not all(getattr(leaf, "ndim", 0) for leaf in leaves)
-        or leaves[0] is series
-    ):
-        return series
-    return jnp.concatenate([jnp.asarray(leaf).reshape(len(leaf), -1) for leaf in leaves], axis=1)
-
-
 def from_table(table: Array, like: Any) -> Any | None:
-    """The inverse of `as_table`, or None if the rows have another length."""
+    """The series of points that `Sequences` keeps as rows, or None if the rows have another length."""
     size = sum(leaf.size for leaf in jax.tree.leaves(like))
     if table.shape[1:] != (size,) and (table.ndim, size) != (1, 1):
         return None

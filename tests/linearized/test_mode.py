@@ -13,8 +13,8 @@ STEPS, SEEN = 12, 10
 START, KICK = np.array([1.0, 0.0]), np.array([0.1, 0.4])
 
 
-def swing(rate, x):
-    return jnp.stack([x[0] + 0.3 * x[1], x[1] - rate * jnp.sin(x[0])])
+def swing(rate, x, u):
+    return jnp.stack([x[0] + 0.3 * x[1], x[1] - rate * jnp.sin(x[0]) / u[0]])
 
 
 def pendulum(rate):
@@ -47,12 +47,12 @@ def test_the_mode_under_singular_noise_with_gaps_and_padding_and_its_derivative(
     ys = np.arctan(np.cos(0.5 * np.arange(STEPS))) + 0.1 * np.random.default_rng(0).normal(size=STEPS)
     ys[[3, *range(SEEN, STEPS)]] = np.nan
 
-    def last_seen(rate, ys):
-        found = ji.smooth(pendulum(rate), ys, method=ji.IteratedSmoother())
+    def last_seen(rate, ys, us):
+        found = ji.smooth(pendulum(rate), ys, inputs=us, method=ji.IteratedSmoother())
         return jnp.where(found.success, found.mean[SEEN - 1, 0], 0), found
 
     run = jax.jit(jax.grad(last_seen, has_aux=True))
-    slope, found = run(0.8, ys)
+    slope, found = run(0.8, ys, np.ones(STEPS))
     mean, cov = shooting(0.8, ys)
     assert found.success and found.iterations > 2
     assert_allclose(found.mean, mean, atol=1e-7)
@@ -60,7 +60,12 @@ def test_the_mode_under_singular_noise_with_gaps_and_padding_and_its_derivative(
     above, below = (shooting(0.8 + h, ys)[0][SEEN - 1, 0] for h in (1e-3, -1e-3))
     assert_allclose(slope, (above - below) / 2e-3, rtol=1e-4)
 
-    slope, found = run(0.8, np.where(np.arange(STEPS) == 1, np.inf, ys))
+    # Over the padding the model now divides by zero.
+    same_slope, found = run(0.8, ys, 1.0 * (np.arange(STEPS) < SEEN))
+    assert_allclose(found.mean[:SEEN], mean[:SEEN], atol=1e-7)
+    assert_allclose(same_slope, slope)
+
+    slope, found = run(0.8, np.where(np.arange(STEPS) == 1, np.inf, ys), np.ones(STEPS))
     assert (slope, found.status) == (0, ji.Status.INVALID_OBSERVATIONS)
 
 
@@ -77,8 +82,10 @@ def test_the_mode_of_poses_is_what_solve_finds(x64):
         ji.NonlinearGaussian(lambda pose: pose @ stride, np.diag(deviations**2)),
         ji.NonlinearGaussian(ranges, 0.04 * np.eye(2)),
     )
-    states, ys = ji.sample(jax.random.key(1), model, STEPS)
-    found = ji.smooth(model, ys, method=ji.IteratedSmoother())
+    rng = np.random.default_rng(0)
+    states = jax.jit(SE2.exp)(np.outer(np.arange(STEPS), [1.0, 0.0, 0.6]))
+    ys = jax.jit(jax.vmap(ranges))(states) + 0.3 * rng.normal(size=(STEPS, 2))
+    found = ji.smooth(model, ys, method=ji.IteratedSmoother(start=states))
 
     steps = np.arange(STEPS)
     factors = [
@@ -92,4 +99,4 @@ def test_the_mode_of_poses_is_what_solve_finds(x64):
     ]
     solved = ji.solve(ji.graph.Graph(factors), {"x": states}, tolerance=1e-14)
     assert found.success and solved.success
-    assert_allclose(found.mean.between(solved.x["x"]).log(), 0, atol=1e-6)
+    assert_allclose(found.mean.parameters, solved.x["x"].parameters, atol=1e-6)

@@ -45,8 +45,8 @@ class IteratedSmoother(Algorithm):
     find it. Unlike a graph, the model may have singular noise. Derivatives are those of the mode.
 
     Args:
-        start: the method whose filtered means are the first trajectory, by default `Extended()`, or a
-            trajectory itself.
+        start: the method whose filtered means are the first trajectory, or a trajectory itself. The
+            default is `Extended(iterations=5)`, which loses track less often than a single linearisation.
         max_iterations: the most steps. After that many the status is `MAX_ITERATIONS`, with the last path.
         tolerance: the search ends when no step is longer than this many standard deviations, or when only
             rounding is left. The default is 1e-8, and 1e-4 in float32.
@@ -63,7 +63,7 @@ class IteratedSmoother(Algorithm):
     ) -> IteratedSmoothed:
         """See `jaxinf.smooth`."""
         as_count(self.max_iterations, "max_iterations")
-        start = Extended() if self.start is None else self.start
+        start = Extended(iterations=5) if self.start is None else self.start
         if isinstance(start, Linearized):
             start = start.checked()
         elif isinstance(start, Algorithm):
