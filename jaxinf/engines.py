@@ -116,8 +116,7 @@ def family_of(model: Model, method: Any = None, learns_start: bool = False) -> F
     engine = engine_of(model)
     if mixtures.has_mixture(model):
         raise ValueError(
-            "model has a GaussianMixture, which fit and Sequences do not take: differentiate or vmap"
-            " log_likelihood instead"
+            "model has a GaussianMixture, which fit does not take: differentiate log_likelihood instead"
         )
     if engine is statespace:
         method = default_method(model) if method is None else method

@@ -20,6 +20,7 @@ from jaxinf.hmm import HMM, HMMFiltered, HMMPath, HMMSmoothed
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed, LinearGaussianSSM
 from jaxinf.learning import Sequences, front
 from jaxinf.learning.sequences import as_sequences
+from jaxinf.mixtures import has_mixture
 
 
 @overload
@@ -164,7 +165,7 @@ def log_likelihood(
     """
     if isinstance(observations, Sequences):
         data = as_sequences(observations, inputs, mask)
-        if method is None and hasattr(engine_of(model), "FAMILY"):
+        if method is None and hasattr(engine_of(model), "FAMILY") and not has_mixture(model):
             return front.log_likelihood(family_of(model).for_data(model, data), model, data)
         return _summed(model, data, method, key)
     return verb("log_likelihood", model, method, inputs, key)(model, observations, mask=mask)

@@ -52,6 +52,11 @@ def test_mixed_noise_is_exact_while_the_components_suffice(x64):
     assert_same(result, expected, 0.02, MOMENTS)
 
 
+def test_the_likelihoods_of_sequences_add(x64):
+    exact = sum(reference.smoothed(START, ys).log_likelihood for ys in (YS, YS[:5]))
+    assert_allclose(ji.log_likelihood(with_start(START), ji.Sequences([YS, YS[:5]])), exact, rtol=1e-9)
+
+
 def test_merging_follows_runnalls(x64):
     rng = np.random.default_rng(3)
     weights, means, roots = rng.dirichlet(np.ones(7)), rng.normal(size=(7, 2)), rng.normal(size=(7, 2, 2))
