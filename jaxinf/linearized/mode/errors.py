@@ -57,10 +57,9 @@ def linear_move(law: GaussianLaw, before: Any, state: Any, inputs: Array | None)
         mean = law.mean(None if before is None else moved(before, step), inputs)
         return step_between(state, moved(mean, noise))
 
-    matrix = jax.jacfwd(landing)(zero, error)
     if not has_manifolds(state):
-        return LinearGaussian(matrix, law.noise.matrix, -error)
-    loadings = jax.jacfwd(landing, 1)(zero, error)
+        return LinearGaussian(jax.jacfwd(landing)(zero, error), law.noise.matrix, -error)
+    matrix, loadings = jax.jacfwd(landing, (0, 1))(zero, error)
     cov = jax.vmap(apply, (None, 0))(loadings, jax.vmap(apply, (None, 0), 1)(loadings, law.noise.matrix))
     return LinearGaussian(matrix, cov, -apply(loadings, error))
 

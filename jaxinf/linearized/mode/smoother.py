@@ -161,6 +161,7 @@ def _forecast_over_padding(problem: Posed, path: Any, posterior: Fitted) -> tupl
     return path, cov, lag_one_cov
 
 
+@jax.jit
 def _ahead(law: Any, state: Any, cov: Array, inputs: Array | None) -> tuple[Any, Array, Array]:
     mean = law.mean(state, inputs)
     linear = linear_move(law, state, mean, inputs)
