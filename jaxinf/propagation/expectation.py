@@ -36,6 +36,7 @@ from jaxinf.statespace.posing import Moment, Posed
 # After this many iterations without good progress, the sites that move most have their power halved.
 _PATIENCE = 25
 _LEAST_POWER = 1 / 16
+_LEAST_SHARE = 1 / 4
 # The chain is posed afresh if its means are this many deviations from the reference, which costs digits.
 _FARTHEST = 10
 
@@ -154,6 +155,9 @@ def _iterated(
 
         overshoots = (residuals * now.residuals).sum(0) < -0.5 * (now.residuals**2).sum(0)
         shares = jnp.where(overshoots, now.shares * 0.6, jnp.minimum(now.shares * 1.1, 1))
+        # Sites can also circle, or switch their power to and fro. Late in the search both are stopped.
+        power = jnp.where(now.iterations >= _PATIENCE, matching.power, now.power)
+        shares = jnp.minimum(shares, jnp.maximum(power, _LEAST_SHARE))
         size = jnp.where(now.iterations == 0, jnp.inf, sizes.max())
         record, idle = select(size < now.record / 2, (size, jnp.int32(0)), (now.record, now.idle + 1))
         stride = jnp.minimum(now.stride * 1.5, 1)
@@ -162,7 +166,7 @@ def _iterated(
             trial,
             posterior,
             matching,
-            now.power,
+            power,
             residuals,
             shares,
             stride,
