@@ -7,6 +7,7 @@ each step. Every stage is a loop, so the combination is compiled twice whatever 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -67,6 +68,8 @@ def blocked_scan(
         after, output = step(carry, x)
         return select(is_real, after, carry), output
 
+    # Reverse mode then keeps one carry for each block, and the summaries of one block at a time.
+    @partial(jax.checkpoint, prevent_cse=False)
     def advance(carry: Any, own: tuple[Any, Array]) -> tuple[Any, Any]:
         rows, left = _swapped(own[0]), own[1]
         starts = _starts(summaries, carry, rows)

@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.arguments import as_count
 from jaxinf._core.kernel import Function, batch_axes
+from jaxinf._core.members import in_any_member
 from jaxinf._core.records import record, static
 
 # These come from counts of work and depth. None was measured on an accelerator.
@@ -21,8 +23,18 @@ _MOST_WORK = 2**15
 _LONGEST_BLOCK, _BLOCK_WORK = 2**16, 2**26
 
 
+class _Order(Algorithm):
+    """Equal ones compare equal, so that as static arguments they share their programs."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+
 @record
-class Sequential(Algorithm):
+class Sequential(_Order):
     """Exact inference one step after another, which does the least work. It is the default on a CPU.
 
     It serves `filter`, `smooth`, `log_likelihood` and `decode`, for an `HMM` or a `LinearGaussianSSM`.
@@ -35,7 +47,7 @@ class Sequential(Algorithm):
 
 
 @record
-class Parallel(Algorithm):
+class Parallel(_Order):
     """Exact inference by an associative scan, which does more work in far fewer rounds.
 
     It serves the same verbs and models as `Sequential`, with the same results up to rounding. It is the
@@ -58,6 +70,7 @@ class Parallel(Algorithm):
 
 # Neither has a leaf, so they pass through `jit` and derivative rules as ordinary arguments.
 Order = Sequential | Parallel | None
+SEQUENTIAL = Sequential()
 
 
 def block_of(method: Order, states: int) -> int:
@@ -103,3 +116,17 @@ def in_order(
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return by_platform
+
+
+def in_order_with_derivatives(
+    method: Order, sequential: Function, parallel: Function, steps: int, states: int
+) -> Function:
+    """`in_order` for functions that autodiff goes through. The default is a `cond` on a constant."""
+    if method is not None or not may_be_parallel(method, steps, states):
+        return in_order(method, sequential, parallel, steps, states)
+
+    def chosen(*args: Any) -> Any:
+        ask = in_order(None, lambda _: jnp.bool(False), lambda _: jnp.bool(True), steps, states)
+        return lax.cond(in_any_member(ask(lax.stop_gradient(args))), parallel, sequential, *args)
+
+    return chosen

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jaxinf._core.parallel import SEQUENTIAL, Order
 from jaxinf.emissions import Evidence
 from jaxinf.hmm.model import HMM, initial_of
 from jaxinf.hmm.transitions import Transition, as_operator
@@ -22,6 +23,7 @@ class Chain(NamedTuple):
     evidence: Evidence
     length: Int[Array, ""]
     valid: Bool[Array, ""]  # false makes every result NaN
+    order: Order = SEQUENTIAL
 
     @property
     def operator(self) -> Transition:
@@ -32,10 +34,12 @@ class Chain(NamedTuple):
         return jnp.arange(len(self.evidence.log), dtype=jnp.int32)
 
 
-def as_chain(model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Chain:
+def as_chain(
+    model: HMM, series: Float[Array, "time coordinate"], valid: Array, order: Order = SEQUENTIAL
+) -> Chain:
     """The chain of a model and a series."""
     evidence = model.emission.evidence(series)
-    return Chain(initial_of(model), model.transition, evidence, length_of(series), valid)
+    return Chain(initial_of(model), model.transition, evidence, length_of(series), valid, order)
 
 
 def length_of(series: Float[Array, "time coordinate"]) -> Int[Array, ""]:

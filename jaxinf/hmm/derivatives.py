@@ -17,7 +17,6 @@ from jaxinf.emissions import Evidence
 from jaxinf.hmm import forward_backward, multilinear
 from jaxinf.hmm.chain import Chain, as_chain
 from jaxinf.hmm.forward_backward import Marginals, Score
-from jaxinf.hmm.model import HMM
 from jaxinf.hmm.schedule import in_groups
 
 Routine = Callable[[Chain], tuple[Array, Any]]
@@ -84,5 +83,5 @@ log_likelihood = jax.custom_jvp(forward_backward.streamed_log_likelihood)
 
 
 @log_likelihood.defjvp
-def _log_likelihood_rule(primals: tuple[HMM, Array, Array], tangents: Any) -> tuple[Array, Array]:
+def _log_likelihood_rule(primals: tuple[Any, ...], tangents: Any) -> tuple[Array, Array]:
     return _value_and_change(*jax.jvp(as_chain, primals, tangents))

@@ -1,5 +1,6 @@
 """Filtering, smoothing and the score of a chain. These are values only: `derivatives` adds the rules."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Float
 
 from jaxinf._core.loop import put
 from jaxinf._core.maths import compensated_add, nan_unless, select
+from jaxinf._core.parallel import SEQUENTIAL, Order, Parallel, block_of, in_order
 from jaxinf.emissions import Evidence
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, length_of, reported
@@ -34,10 +36,25 @@ class Score(NamedTuple):
     evidence: Evidence
 
 
-def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Array:
+def streamed_log_likelihood(
+    model: HMM, series: Float[Array, "time coordinate"], valid: Array, order: Order = SEQUENTIAL
+) -> Array:
     """The log-likelihood, a block of steps at a time, so that no table of likelihoods is held."""
+    states = as_operator(model.transition).states
+    sequential, parallel = (
+        partial(_streamed, own) for own in (SEQUENTIAL, Parallel(block_of(order, states)))
+    )
+    return in_order(order, sequential, parallel, len(series), states)(model, series, valid)
+
+
+def _streamed(order: Order, model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Array:
     length, initial, operator = length_of(series), initial_of(model), as_operator(model.transition)
-    blocks = in_blocks(series, entries_per_step=initial.size, fill=jnp.nan)
+    blocks = in_blocks(
+        series,
+        entries_per_step=initial.size,
+        fill=jnp.nan,
+        steps=order.block if isinstance(order, Parallel) else None,
+    )
     offsets = jnp.arange(blocks.shape[1], dtype=jnp.int32)
 
     def run(kind: Any) -> Array:
@@ -47,7 +64,7 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
             before, done, sums = carry
             log = model.emission.evidence(block).merged()
             weights, first, shift = _weights(kind, log, jnp.where(done == 0, prior, 0), offsets)
-            joint = messages(transition, weights, -done, select(done == 0, first, before))
+            joint = messages(transition, weights, -done, select(done == 0, first, before), order)
             term = _log_likelihood(joint.sum(1), shift, done + offsets < length)
             return (joint[-1], done + len(block), compensated_add(*sums, term)), None
 
@@ -60,7 +77,7 @@ def streamed_log_likelihood(model: HMM, series: Float[Array, "time coordinate"],
 def forward_pass(kind: Any, chain: Chain) -> tuple[Array, Any, Any]:
     """The log-likelihood, then the filtered probabilities and each step's weights in some kind of number."""
     weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
-    joint = messages(chain.operator.forward().map(kind.of), weights, jnp.int32(0), first)
+    joint = messages(chain.operator.forward().map(kind.of), weights, jnp.int32(0), first, chain.order)
     total = joint.sum(1)
     value = reported(_log_likelihood(total, shift, chain.times < chain.length), chain.valid)
     return value, joint / total, weights
@@ -138,7 +155,9 @@ def _two_filters(kind: Any, chain: Chain, keep_ahead: bool = False) -> _TwoFilte
     weights, first, shift = _weights(kind, chain.evidence.merged(), log_of(chain.initial), chain.times)
     last, real = jnp.maximum(chain.length - 1, 0), chain.times < chain.length
     onward, backward = chain.operator.forward().map(kind.of), chain.operator.backward().map(kind.of)
-    forward, back = both_messages(onward, backward, weights, first, last, weighted=not keep_ahead)
+    forward, back = both_messages(
+        onward, backward, weights, first, last, chain.order, weighted=not keep_ahead
+    )
     ahead, joint = (forward, put(forward * weights, jnp.int32(0), first)) if keep_ahead else (None, forward)
     total, overlap = joint.sum(1), (joint * back).sum(1)
     counted = kind.of(real[:, None].astype(shift.dtype)) / overlap

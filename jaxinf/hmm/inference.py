@@ -30,6 +30,7 @@ def filter(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
         mask: booleans of shape (time,) or of the observations' shape, false where a value is missing. Steps
             after the last observed one are padding: they change no result on the steps before them.
+        method: `Sequential()` or `Parallel()`. The default picks by platform and size.
 
     >>> from jaxinf import emissions, hmm
     >>> model = hmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Poisson([1.0, 5.0]))
@@ -38,7 +39,7 @@ def filter(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, sections III-A and V-A.
     """
-    return _call(_filter, model, observations, mask)
+    return _call(partial(_filter, order=method), model, observations, mask)
 
 
 def smooth(
@@ -49,7 +50,7 @@ def smooth(
     Args:
         model: an `HMM`.
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
-        mask: as for `filter`. Padding adds nothing to the counts, and its `probs` are forecasts.
+        mask, method: as for `filter`. Padding adds nothing to the counts, and its `probs` are forecasts.
         pairwise: whether to return the joint probabilities of neighbouring states too, which take memory
             for time × states²; static under `jit`.
 
@@ -63,7 +64,7 @@ def smooth(
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, sections III-B and III-C.
     """
-    return _call(partial(_smooth, pairwise=bool(pairwise)), model, observations, mask)
+    return _call(partial(_smooth, pairwise=bool(pairwise), order=method), model, observations, mask)
 
 
 def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> Array:
@@ -72,7 +73,7 @@ def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: O
     Args:
         model: an `HMM`.
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
-        mask: as for `filter`.
+        mask, method: as for `filter`.
 
     Returns:
         A scalar: -inf for impossible data, and under a transformation NaN for an invalid argument. Either
@@ -88,7 +89,9 @@ def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: O
 
     Reference: O. Cappé, E. Moulines and T. Rydén, "Inference in Hidden Markov Models", 2005, chapter 10.
     """
-    return _call(_log_likelihood, model, observations, mask, lambda outputs: outputs[1])[0]
+    return _call(
+        partial(_log_likelihood, order=method), model, observations, mask, lambda outputs: outputs[1]
+    )[0]
 
 
 def decode(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> HMMPath:
@@ -97,7 +100,7 @@ def decode(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
     Args:
         model: an `HMM`.
         observations: shape (time,) or (time, coordinates). NaN marks a missing value.
-        mask: as for `filter`. Over padding the path stays in its last state.
+        mask, method: as for `filter`. Over padding the path stays in its last state.
 
     >>> from jaxinf import emissions, hmm
     >>> model = hmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Poisson([1.0, 5.0]))
@@ -106,7 +109,7 @@ def decode(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, section III-B.
     """
-    return _call(_decode, model, observations, mask)
+    return _call(partial(_decode, order=method), model, observations, mask)
 
 
 def fixed_lag_smoother(model: HMM, observations: Any, lag: int, *, mask: Any = None) -> HMMFiltered:
@@ -179,34 +182,40 @@ def _call(
     return result
 
 
-def _on_chain(routine: Callable[[Chain], Any], model: HMM, observations: Array, mask: Any) -> tuple[Any, ...]:
+def _on_chain(
+    routine: Callable[[Chain], Any], model: HMM, observations: Array, mask: Any, order: Order = None
+) -> tuple[Any, ...]:
     """What `routine` finds, its log-probability, and the status."""
     status, model, series = vetted(model, as_series(observations, mask))
-    value, found = routine(as_chain(model, series, status == int(Status.SUCCESS)))
+    value, found = routine(as_chain(model, series, status == int(Status.SUCCESS), order))
     return found, value, jnp.where(value == -jnp.inf, jnp.int32(Status.IMPOSSIBLE_OBSERVATIONS), status)
 
 
 @jax.jit
-def _filter(model: HMM, observations: Array, mask: Array | None) -> HMMFiltered:
-    return HMMFiltered(*_on_chain(derivatives.filtered, model, observations, mask))
+def _filter(model: HMM, observations: Array, mask: Array | None, order: Order = None) -> HMMFiltered:
+    return HMMFiltered(*_on_chain(derivatives.filtered, model, observations, mask, order))
 
 
 @partial(jax.jit, static_argnames="pairwise")
-def _smooth(model: HMM, observations: Array, mask: Array | None, pairwise: bool) -> HMMSmoothed:
+def _smooth(
+    model: HMM, observations: Array, mask: Array | None, pairwise: bool, order: Order = None
+) -> HMMSmoothed:
     routine = partial(derivatives.smoothed, pairwise=pairwise)
-    marginals, value, status = _on_chain(routine, model, observations, mask)
+    marginals, value, status = _on_chain(routine, model, observations, mask, order)
     return HMMSmoothed(marginals.probs, marginals.transition_counts, marginals.pairwise, value, status)
 
 
 @jax.jit
-def _log_likelihood(model: HMM, observations: Array, mask: Array | None) -> tuple[Array, Array]:
+def _log_likelihood(
+    model: HMM, observations: Array, mask: Array | None, order: Order = None
+) -> tuple[Array, Array]:
     status, model, series = vetted(model, as_series(observations, mask))
-    return derivatives.log_likelihood(model, series, status == int(Status.SUCCESS)), status
+    return derivatives.log_likelihood(model, series, status == int(Status.SUCCESS), order), status
 
 
 @jax.jit
-def _decode(model: HMM, observations: Array, mask: Array | None) -> HMMPath:
-    return HMMPath(*_on_chain(best_path, model, observations, mask))
+def _decode(model: HMM, observations: Array, mask: Array | None, order: Order = None) -> HMMPath:
+    return HMMPath(*_on_chain(best_path, model, observations, mask, order))
 
 
 @partial(jax.jit, static_argnames="lag")

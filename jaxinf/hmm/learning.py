@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxinf._core.parallel import Order
 from jaxinf._core.starts import Stationary
 from jaxinf._core.status import Check
 from jaxinf.emissions.rules import Rules, prefixed
@@ -32,13 +33,15 @@ class HMMFamily(Family):
 
     # With states alike. Stirring parts them by way of the initial distribution, unless that is stationary.
     may_be_caught: bool = False
+    order: Order = None
 
     em_gets_caught = True
 
     def for_data(self, model: HMM, data: Sequences) -> Family:
         if not isinstance(model.initial, Stationary):
             return self
-        return HMMFamily(may_be_alike(as_model(model, data.dtype_with(model)).emission.state_parameters()))
+        parameters = as_model(model, data.dtype_with(model)).emission.state_parameters()
+        return HMMFamily(may_be_alike(parameters), self.order)
 
     def with_distinct_states(self, problem: Problem, run: Callable[[Problem], Fit]) -> Fit:
         if not self.may_be_caught:
@@ -72,7 +75,9 @@ class HMMFamily(Family):
 
     def log_likelihood(self, model: HMM, observations: Array, inputs: Array | None) -> Array:
         transition = first_moves(model.transition, len(observations) - 1)
-        return inference.log_likelihood(HMM(model.initial, transition, model.emission), observations)
+        return inference.log_likelihood(
+            HMM(model.initial, transition, model.emission), observations, method=self.order
+        )
 
     def prior_kinds(self, model: HMM) -> Mapping[str, type[Prior]]:
         own: dict[str, type[Prior]] = dict.fromkeys(chain_parameters(model), Dirichlet)
@@ -92,7 +97,7 @@ class HMMFamily(Family):
         return True
 
     def em_step(self, problem: Problem, model: HMM) -> Step:
-        found = step(model, problem.data, _rules(problem))
+        found = step(model, problem.data, _rules(problem), self.order)
         return found._replace(objective=found.objective + problem.log_prior(model), next=found.next[0])
 
     def stirred(self, problem: Problem, model: HMM) -> tuple[HMM, Array]:
@@ -104,7 +109,7 @@ class HMMFamily(Family):
 
         def advance(state: tuple[HMM, dict[str, Prior]]) -> Step:
             model, posteriors = state
-            found = step(model, problem.data, rules._replace(posteriors=posteriors))
+            found = step(model, problem.data, rules._replace(posteriors=posteriors), self.order)
             cost = sum(divergence(posterior, problem.priors[name]) for name, posterior in posteriors.items())
             return found._replace(objective=found.objective - cost)
 

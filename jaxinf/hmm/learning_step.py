@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.maths import divide_or_zero, einsum
+from jaxinf._core.parallel import Order, may_be_parallel
 from jaxinf._core.starts import Stationary
 from jaxinf.emissions import Emission, Evidence, LogLikelihoods
 from jaxinf.emissions.rules import Fitted, Rules, fitted_distributions, is_negligible, log_gaps, prefixed
@@ -69,12 +70,12 @@ def learns(rules: Rules) -> bool:
     return bool(rules.priors) or not all(pattern.is_fixed for pattern in rules.patterns.values())
 
 
-def step(model: HMM, data: Sequences, rules: Rules) -> Step:
+def step(model: HMM, data: Sequences, rules: Rules, order: Order = None) -> Step:
     """The log-likelihood, or its expectation under the posteriors, and the next (model, posteriors)."""
     rows, of_emission, parameters = all_rows(data), rules.under("emission"), chain_parameters(model)
     expected = {name: probs * jnp.exp(log_gaps(probs, rules, name)) for name, probs in parameters.items()}
     log = model.emission.expected(rows, of_emission)
-    value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data)
+    value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data, order)
     return maximized(model, value, counts, rows, weights, rules)
 
 
@@ -110,12 +111,14 @@ def fitted_emission(
 
 
 @jax.jit
-def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, Float[Array, "row state"]]:
+def _posterior(
+    model: HMM, log: Array, data: Sequences, order: Order
+) -> tuple[Array, Counts, Float[Array, "row state"]]:
     """The log-likelihood, the counts, and the probabilities of the states, which are zero over padding."""
     initial, parts = initial_of(model), []
     for group, tables in zip(data.groups, by_group(log, data), strict=True):
         moves = as_operator(first_moves(model.transition, tables.shape[1] - 1))
-        parts.append(_of_group(initial, moves, tables, jax.vmap(length_of)(group.observations)))
+        parts.append(_of_group(initial, moves, tables, jax.vmap(length_of)(group.observations), order))
     values, transitions, probs = zip(*parts, strict=True)
     counts = Counts(reduce(jnp.add, (own[:, 0].sum(0) for own in probs)), reduce(jnp.add, transitions))
     # An invalid problem starts from NaN.
@@ -123,7 +126,9 @@ def _posterior(model: HMM, log: Array, data: Sequences) -> tuple[Array, Counts, 
     return value, counts, jnp.concatenate([lax.collapse(own, 0, 2) for own in probs])
 
 
-def _of_group(initial: Array, moves: Transition, log: Array, lengths: Array) -> tuple[Array, Array, Array]:
+def _of_group(
+    initial: Array, moves: Transition, log: Array, lengths: Array, order: Order
+) -> tuple[Array, Array, Array]:
     """What `side_by_side` finds, for any transition."""
 
     def of_chain(chain: Chain) -> tuple[Array, Array, Array]:
@@ -131,13 +136,16 @@ def _of_group(initial: Array, moves: Transition, log: Array, lengths: Array) -> 
         return value, counts, jnp.where((chain.times < chain.length)[:, None], probs, 0)
 
     def of_sequence(table: Array, length: Array) -> tuple[Array, Array, Array]:
-        return in_groups(of_chain, table.size)(Chain(initial, moves, Evidence(table), length, jnp.bool(True)))
+        return in_groups(of_chain, table.size)(
+            Chain(initial, moves, Evidence(table), length, jnp.bool(True), order)
+        )
 
     def one_by_one() -> tuple[Array, Array, Array]:
         values, counts, probs = Group(log, lengths).map(of_sequence)
         return values.sum(), counts.sum(0), probs
 
-    if isinstance(moves, Matrix) and moves.states <= MOST_STATES and len(log) >= FEWEST_SEQUENCES:
+    suits_lanes = isinstance(moves, Matrix) and moves.states <= MOST_STATES and len(log) >= FEWEST_SEQUENCES
+    if suits_lanes and not may_be_parallel(order, log.shape[1], moves.states, members=len(log)):
         return moves.by_range(one_by_one, lambda: side_by_side(initial, moves.dense(), log, lengths))
     return one_by_one()
 

@@ -12,12 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.associative import blocked_scan
+from jaxinf._core.kernel import Function
 from jaxinf._core.loop import at
 from jaxinf._core.maths import select
+from jaxinf._core.parallel import Order, block_of, in_order
 from jaxinf.hmm.schedule import scan_both_ways, scan_rows
+from jaxinf.hmm.summaries import summaries
 
 
-def messages(transition: Any, weights: Any, start: Array, first: Any) -> Any:
+def messages(transition: Any, weights: Any, start: Array, first: Any, order: Order) -> Any:
     """The message into each step, times that step's weight.
 
     `transition` is a `Product`. The chain starts at step `start`, whose weight is `first`; steps taken before
@@ -25,27 +29,62 @@ def messages(transition: Any, weights: Any, start: Array, first: Any) -> Any:
     block's last weighted message as `first`.
     """
     step = partial(_step, reverse=False, weighted=True)
-    return _unpacked(scan_rows(step, (transition, start), first, _packed(weights)), weights)
+    scan = _in_order(order, weights, partial(scan_rows, step), partial(_scan_parallel, order, step))
+    return _unpacked(scan((transition, start), first, _packed(weights)), weights)
 
 
 def both_messages(
-    onward: Any, backward: Any, weights: Any, first: Any, last: Array, *, weighted: bool
+    onward: Any, backward: Any, weights: Any, first: Any, last: Array, order: Order, *, weighted: bool
 ) -> tuple[Any, Any]:
     """The messages from step 0, times each step's weight if `weighted`, and those back from step `last`."""
-    ahead, back = scan_both_ways(
-        (partial(_step, reverse=False, weighted=weighted), (onward, jnp.int32(0)), first),
-        (partial(_step, reverse=True, weighted=False), (backward, last), at(weights, last)),
-        _packed(weights),
+    on, back = partial(_step, reverse=False, weighted=weighted), partial(_step, reverse=True, weighted=False)
+
+    def sequential(one: Any, other: Any, rows: Array) -> tuple[Array, Array]:
+        return scan_both_ways((on, *one), (back, *other), rows)
+
+    def parallel(one: Any, other: Any, rows: Array) -> tuple[Array, Array]:
+        return _scan_parallel(order, on, *one, rows), _scan_parallel(order, back, *other, rows)
+
+    ahead, behind = _in_order(order, weights, sequential, parallel)(
+        ((onward, jnp.int32(0)), first), ((backward, last), at(weights, last)), _packed(weights)
     )
-    return _unpacked(ahead, weights), _unpacked(back, weights)
+    return _unpacked(ahead, weights), _unpacked(behind, weights)
+
+
+def _in_order(order: Order, weights: Any, sequential: Function, parallel: Function) -> Function:
+    return in_order(order, sequential, parallel, *jax.tree.leaves(weights)[0].shape)
+
+
+def _scan_parallel(order: Order, step: "partial[Any]", constants: Any, first: Any, rows: Array) -> Array:
+    """`scan_rows` of a `_step`."""
+    reverse = step.keywords["reverse"]
+
+    def advance(joint: Any, x: tuple[Array, Array]) -> Any:
+        under_way, move = _move(constants, x[1], reverse)
+        return select(under_way, move.push(joint) * _unpacked(x[0], joint), joint)
+
+    xs, block = (rows, jnp.arange(len(rows), dtype=jnp.int32)), block_of(order, rows.shape[-1])
+    return blocked_scan(
+        lambda joint, x: step(constants, joint, *x),
+        summaries(advance, first),
+        first,
+        xs,
+        block=block,
+        reverse=reverse,
+    )[1]
+
+
+def _move(constants: tuple[Any, Array], t: Array, reverse: bool) -> tuple[Array, Any]:
+    """Whether the recursion has started before step t, and the move that leads to it."""
+    transition, start = constants
+    return t < start if reverse else t > start, transition.at(t if reverse else t - start - 1)
 
 
 def _step(
     constants: tuple[Any, Array], joint: Any, row: Array, t: Array, *, reverse: bool, weighted: bool
 ) -> tuple[Any, Array]:
-    transition, start = constants
-    under_way = t < start if reverse else t > start
-    message = transition.at(t if reverse else t - start - 1).push(joint) / joint.sum(0)
+    under_way, move = _move(constants, t, reverse)
+    message = move.push(joint) / joint.sum(0)
     one = type(joint).of(jnp.ones(row.shape[-1], row.dtype))
     joint = select(under_way, message * _unpacked(row, joint), joint)
     return joint, _packed(joint if weighted else select(under_way, message, one))

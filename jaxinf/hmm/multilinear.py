@@ -3,6 +3,7 @@
 Smoothing is the gradient of this pass, so no backward recursion is written here.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxinf._core.associative import blocked_scan
 from jaxinf._core.loop import put
+from jaxinf._core.parallel import block_of, in_order_with_derivatives
 from jaxinf.emissions import Evidence
 from jaxinf.hmm.chain import Chain
 from jaxinf.hmm.forward_backward import Marginals, Score
 from jaxinf.hmm.graded import Graded, Weight
 from jaxinf.hmm.numbers import Scaled, Wide
-from jaxinf.hmm.transitions import Transition
+from jaxinf.hmm.summaries import summaries
+from jaxinf.hmm.transitions import Transition, Varying
 
 
 def filtered(chain: Chain) -> Float[Array, "time state"]:
@@ -42,7 +46,7 @@ def scored(chain: Chain) -> Score:
     """The gradient of the log-likelihood."""
 
     def log_likelihood(fields: Score) -> Array:
-        return _forward(Chain(*fields, chain.length, chain.valid))[0]
+        return _forward(Chain(*fields, chain.length, chain.valid, chain.order))[0]
 
     return jax.grad(log_likelihood)(Score(chain.initial, chain.operator, chain.evidence))
 
@@ -50,8 +54,13 @@ def scored(chain: Chain) -> Score:
 def _forward(chain: Chain) -> tuple[Array, Float[Array, "time state"]]:
     """The log-likelihood up to a constant, and the filtered probabilities."""
     weights, transition = Weight.of_evidence(chain.evidence)[0], chain.operator
+    steps, states = chain.evidence.log.shape
+    parallel = partial(_scaled_parallel, block_of(chain.order, states))
+    scaled = (
+        in_order_with_derivatives(chain.order, _scaled, parallel, steps, states) if steps > 1 else _scaled
+    )
     masses, scales = transition.by_range(
-        jax.checkpoint(_by_order), jax.checkpoint(_scaled), chain.initial, transition.forward(), weights
+        jax.checkpoint(_by_order), jax.checkpoint(scaled), chain.initial, transition.forward(), weights
     )
     totals = masses.sum(1)
     terms = jnp.log(scales) + jnp.where(chain.times == chain.length - 1, jnp.log(totals), 0)
@@ -60,9 +69,6 @@ def _forward(chain: Chain) -> tuple[Array, Float[Array, "time state"]]:
 
 def _scaled(initial: Array, moves: Any, weights: Weight) -> tuple[Array, Array]:
     """Each step's masses, and what they were divided by, for a chain that needs no range."""
-    weights = put(weights, 0, weights[0] * Weight.of(initial))
-    mantissa, exponent = weights.size.mantissa, weights.size.exponent
-    top = jnp.where(weights.unit < 0.5, -jnp.inf, exponent).max(1, keepdims=True)
 
     def step(move: Any, message: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
         joint = message * weight
@@ -70,8 +76,34 @@ def _scaled(initial: Array, moves: Any, weights: Weight) -> tuple[Array, Array]:
         masses = joint / scale
         return move.push(Scaled(masses)).real(), (masses, scale)
 
-    floats = Weight(Wide(mantissa, exponent - top), weights.unit).real()
-    return moves.map(Scaled).scan(step, jnp.ones_like(initial), floats)[1]
+    return moves.map(Scaled).scan(step, jnp.ones_like(initial), _as_floats(initial, weights))[1]
+
+
+def _scaled_parallel(block: int, initial: Array, moves: Any, weights: Weight) -> tuple[Array, Array]:
+    """The same, parallel in time. The carry is the masses, since a summary fixes no more than a direction."""
+    floats, moves = Scaled(_as_floats(initial, weights)), moves.map(Scaled)
+
+    def advance(masses: Scaled, x: tuple[Any, Scaled]) -> Scaled:
+        return (moves if x[0] is None else x[0]).push(masses) * x[1]
+
+    def normalized(joint: Scaled) -> tuple[Scaled, tuple[Array, Array]]:
+        scale = joint.value.sum()
+        return Scaled(joint.value / scale), (joint.value / scale, scale)
+
+    start, first = normalized(floats[0])
+    xs = moves.stack if isinstance(moves, Varying) else None, floats[1:]
+    rest = blocked_scan(
+        lambda *pair: normalized(advance(*pair)), summaries(advance, start), start, xs, block=block
+    )[1]
+    return jax.tree.map(lambda own, others: jnp.concatenate([own[None], others]), first, rest)
+
+
+def _as_floats(initial: Array, weights: Weight) -> Array:
+    """Each step's weights over the largest that is not zero, with the initial distribution in the first."""
+    weights = put(weights, 0, weights[0] * Weight.of(initial))
+    mantissa, exponent = weights.size.mantissa, weights.size.exponent
+    top = jnp.where(weights.unit < 0.5, -jnp.inf, exponent).max(1, keepdims=True)
+    return Weight(Wide(mantissa, exponent - top), weights.unit).real()
 
 
 def _by_order(initial: Array, moves: Any, weights: Weight) -> tuple[Array, Array]:

@@ -182,6 +182,9 @@ class Best(Numbers):
     def __mul__(self, other: Self) -> "Best":
         return Best(self.log + other.log)
 
+    def __truediv__(self, other: Self) -> "Best":
+        return Best(self.log - other.log)
+
     def sum(self, axis: int) -> "Best":
         """The largest along an axis, which is kept."""
         return Best(largest(self.log, axis))

@@ -133,9 +133,13 @@ def in_groups(function: Function, entries: int) -> Function:
     return grouped
 
 
-def in_blocks(tree: Any, entries_per_step: int, fill: float) -> Any:
-    """Each leaf with its time axis cut into (block, step), and filled up at the end."""
-    blocks = _parts(len(jax.tree.leaves(tree)[0]), entries_per_step)
+def in_blocks(tree: Any, entries_per_step: int, fill: float, steps: int | None = None) -> Any:
+    """Each leaf with its time axis cut into (block, step), and filled up at the end.
+
+    A block has at most `steps` steps, and by default as many as suit the cache.
+    """
+    length = len(jax.tree.leaves(tree)[0])
+    blocks = _parts(length, entries_per_step) if steps is None else -(-length // steps)
     return jax.tree.map(lambda leaf: _cut(leaf, blocks, constant_values=fill), tree)
 
 

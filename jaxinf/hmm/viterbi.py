@@ -1,23 +1,30 @@
 """The most probable path through a chain."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxinf._core.associative import Summaries, blocked_scan
 from jaxinf._core.loop import at, put
+from jaxinf._core.maths import select
+from jaxinf._core.parallel import block_of, in_order
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, reported
 from jaxinf.hmm.numbers import Best
 from jaxinf.hmm.schedule import first_largest, in_groups, largest, over_time, scan_rows
+from jaxinf.hmm.summaries import summaries
 from jaxinf.hmm.transitions import Transition
 
 
 def best_path(chain: Chain) -> tuple[Array, Int[Array, " time"]]:
     """The joint log-probability of the best path and the evidence, and the path."""
     prior, moves, log = log_of(chain.initial), chain.operator, chain.evidence.merged()
-    search = in_groups(_search, log.size)
+    parallel = partial(_search_parallel, block_of(chain.order, len(prior)))
+    search = in_groups(in_order(chain.order, _search, parallel, *log.shape), log.size)
     states, possible = search(*lax.stop_gradient((prior, moves, log)), jnp.maximum(chain.length - 1, 0))
     # Summed along the path, the value has its derivatives for free.
     taken = moves.log_probability(states[:-1], states[1:])
@@ -42,6 +49,42 @@ def _search(
     return states, largest(final, 0)[0] > -jnp.inf
 
 
+def _search_parallel(
+    block: int, prior: Array, moves: Transition, log: Float[Array, "time state"], last: Array
+) -> tuple[Array, Array]:
+    """The same, parallel in time.
+
+    The way back composes the maps from each state to the one before it. They all come from one table, so the
+    path holds together where several are equally good, unlike the best state of each step taken alone.
+    """
+    onward, into = moves.forward().map(Best.of), moves.backward().map(Best.of)
+    times, every = (jnp.arange(size, dtype=jnp.int32) for size in log.shape)
+
+    def advance(scores: Best, x: tuple[Array, Array]) -> Best:
+        row, t = x
+        return select(t == 0, scores, onward.at(t - 1).push(scores)) * Best(row - largest(row, 0))
+
+    def step(scores: Best, x: tuple[Array, Array]) -> tuple[Best, Array]:
+        after, row = _advance(onward, scores.log, *x)
+        return Best(after), row
+
+    def before(later: Array, x: tuple[Array, Array]) -> Array:
+        return _state_before(into, later, *x, last)
+
+    table = blocked_scan(step, summaries(advance, Best(prior)), Best(prior), (log, times), block=block)[1]
+    maps = Summaries(
+        of=lambda x: jax.vmap(before, (0, None))(every, x),
+        combine=lambda first, second: second[first],
+        apply=lambda state, own: own[state],
+    )
+    final = first_largest(at(table, last))
+    states = blocked_scan(
+        lambda *pair: (before(*pair),) * 2, maps, final, (table, times), block=block, reverse=True
+    )[1]
+    # The lanes after an impossible step start from noise, so the last row alone does not tell.
+    return states, ((largest(table, 1)[:, 0] > -jnp.inf) | (times > last)).all()
+
+
 def _advance(moves: Any, scores: Array, row: Array, t: Array) -> tuple[Array, Array]:
     """The log-probability of the best path into each state at step t, up to a constant."""
     # Both terms are kept near zero, or float32 would soon be too coarse to tell the paths apart.
@@ -55,9 +98,14 @@ def _way_back(into: Any, table: Float[Array, "time state"], states: Array, last:
 
     def step(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (later, states), t = carry, len(table) - 1 - done
-        scores = Best(at(table, t))
-        state = jnp.where(t >= last, later, first_largest((scores * into.at(t).row(later, scores)).log))
+        state = _state_before(into, later, at(table, t), t, last)
         return state, put(states, t, state)
 
     # The count is fixed: under `vmap` on an accelerator, a varying one would copy the path at each step.
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(table)), step, (states[0], states))[1]
+
+
+def _state_before(into: Any, later: Array, row: Array, t: Array, last: Array) -> Array:
+    """The state at step t of the best path that is in state `later` next. The first of equals is taken."""
+    scores = Best(row)
+    return jnp.where(t >= last, later, first_largest((scores * into.at(t).row(later, scores)).log))
