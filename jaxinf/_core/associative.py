@@ -17,10 +17,6 @@ from jax import Array, lax
 from jaxinf._core.loop import at
 from jaxinf._core.maths import select
 
-# Doubling combines each summary once for each level, so stretches about as long as the levels are many
-# keep its work below theirs.
-_STRETCH = 16
-
 
 class Summaries(NamedTuple):
     """What a run of steps does to any carry. "Earlier" means taken first, in either direction."""
@@ -44,11 +40,13 @@ def blocked_scan(
 
     All functions are written for one step, may close over arrays, and run under `vmap`. No identity is
     needed: the end is filled with copies of the last step, whose results are dropped. Apart from `xs` and the
-    outputs, memory holds one summary for each 16 steps of a block.
+    outputs, memory holds one summary for each log₂(block) steps of a block.
     """
     steps = len(jax.tree.leaves(xs)[0])
-    stretch = min(_STRETCH, block, steps)
-    if steps <= stretch or block < 2 * stretch:
+    # Doubling combines each summary once for each level. Stretches as long as the levels are many keep that
+    # work below their own.
+    stretch = min(block, steps).bit_length() - 1
+    if stretch < 1:
         return lax.scan(step, carry, xs, reverse=reverse)
     blocks = -(-steps // (block // stretch * stretch))
     lanes = -(-steps // (blocks * stretch))

@@ -14,7 +14,7 @@ from jaxinf._core.members import in_any_member
 from jaxinf._core.records import record, static
 
 # These come from counts of work and depth. None was measured on an accelerator.
-# A block of 256 steps takes 36 rounds, each a few times as dear as a step. Less would not repay compiling.
+# A block of 256 steps takes 20 rounds, each a few times as dear as a step. Less would not repay compiling.
 _FEWEST_STEPS = 256
 # A step waits some microseconds for its kernels, in which a device does about 10⁶ operations. In parallel it
 # costs some 30 × states³ of them for each member of a batch.

@@ -39,10 +39,10 @@ def both_messages(
     """The messages from step 0, times each step's weight if `weighted`, and those back from step `last`."""
     on, back = partial(_step, reverse=False, weighted=weighted), partial(_step, reverse=True, weighted=False)
 
-    def sequential(one: Any, other: Any, rows: Array) -> tuple[Array, Array]:
+    def sequential(one: tuple[Any, Any], other: tuple[Any, Any], rows: Array) -> tuple[Array, Array]:
         return scan_both_ways((on, *one), (back, *other), rows)
 
-    def parallel(one: Any, other: Any, rows: Array) -> tuple[Array, Array]:
+    def parallel(one: tuple[Any, Any], other: tuple[Any, Any], rows: Array) -> tuple[Array, Array]:
         return _scan_parallel(order, on, *one, rows), _scan_parallel(order, back, *other, rows)
 
     ahead, behind = _in_order(order, weights, sequential, parallel)(
