@@ -47,6 +47,14 @@ def one_kernel(function: Function) -> Function:
     return call
 
 
+def is_kernel(equation: Any) -> bool:
+    """Whether an equation of a jaxpr is a call that `one_kernel` made."""
+    name, parameters = equation.primitive.name, equation.params
+    return name == "xla_metadata_call" and any(
+        "xla_cpu_small_call" in f"{key}{value}" for key, value in parameters.items() if key != "jaxpr"
+    )
+
+
 def fenced(function: Function) -> Function:
     """Keep XLA from fusing `function` with its neighbours, which recomputes it in each. For a CPU only."""
     return xla_metadata_call(function, inlineable="false")

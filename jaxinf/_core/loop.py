@@ -27,6 +27,12 @@ def put(tree: Any, index: Array | int, values: Any) -> Any:
     return jax.tree.map(update, tree, values)
 
 
+def product_by_rows(a: Array, b: Array) -> Array:
+    """A B in a form that a CPU kernel can hold at any size, at nearly the speed of the library's product."""
+    empty = lax.full((len(a), b.shape[1]), 0, a.dtype)
+    return lax.fori_loop(0, len(a), lambda i, done: put(done, i, at(a, i) @ b), empty)
+
+
 def scan(
     step: Callable[[Any, Any, Any], tuple[Any, Any]],
     constants: Any,

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from jaxinf._core.kernel import in_turn, one_kernel, tuned
-from jaxinf._core.loop import at, put
+from jaxinf._core.kernel import in_turn, is_kernel, one_kernel, tuned
+from jaxinf._core.loop import at, product_by_rows, put
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
 
 # From this many entries XLA hands an operation to a library or to several threads.
@@ -67,7 +67,9 @@ def _is_safe(equation: Any) -> bool:
     if not all(_is_small(value.aval) for value in (*equation.invars, *equation.outvars)):
         return False
     if name == "dot_general":
-        return _terms(equation) <= MOST_ENTRIES and equation.outvars[0].aval.dtype.kind == "f"
+        (summed, _), (batch, _) = equation.params["dimension_numbers"]
+        fits = _terms(equation) <= MOST_ENTRIES or (len(summed) == 1 and not batch and _of_matrices(equation))
+        return fits and equation.outvars[0].aval.dtype.kind == "f"
     # At a single place, a scatter compiles as the update of a slice.
     return equation.invars[1].aval.ndim == 1 if name in ("scatter", "scatter-add") else name in SAFE
 
@@ -82,8 +84,12 @@ def _terms(equation: Any) -> int:
     return math.prod((*equation.outvars[0].aval.shape, *(equation.invars[0].aval.shape[i] for i in summed)))
 
 
+def _of_matrices(equation: Any) -> bool:
+    return all(value.aval.ndim == 2 for value in equation.invars)
+
+
 def _written_out(dimensions: Any, dtype: np.dtype, a: Array, b: Array) -> Array:
-    """`lax.dot_general` as a sum of products."""
+    """`lax.dot_general` as a sum of products, or for large matrices row by row."""
 
     def arranged(x: Array, summed: Any, batch: Any) -> Array:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
@@ -91,6 +97,8 @@ def _written_out(dimensions: Any, dtype: np.dtype, a: Array, b: Array) -> Array:
 
     summed, batch = dimensions
     a, b = map(arranged, (a, b), summed, batch)
+    if a.ndim == b.ndim == 2 and len(summed[0]) == 1 and not batch[0] and a.size * len(b) > MOST_ENTRIES:
+        return product_by_rows(a, b.T)
     own, other = a.ndim - len(summed[0]), b.ndim - len(summed[1]) - len(batch[1])
     a = lax.expand_dims(a, range(own, own + other))
     b = lax.expand_dims(b, range(len(batch[0]), own))
@@ -105,6 +113,8 @@ def _without_products(part: Any) -> Any:
         return ClosedJaxpr(_without_products(part.jaxpr), part.consts)
 
     def rewritten(equation: Any) -> Any:
+        if is_kernel(equation):
+            return equation
         if equation.primitive.name != "dot_general":
             own = {name: value for name, value in equation.params.items() if _inner(value)}
             return equation.replace(params=equation.params | jax.tree.map(_without_products, own))

@@ -9,9 +9,20 @@ from jaxtyping import Bool, Float
 
 from jaxinf._core.maths import divide_or_zero
 from jaxinf.gaussian.flat import Flat, eliminate, in_one_lane
+from jaxinf.linalg.covariance_first import covariance_first, suits
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import triangularize, triangularize_in_loop
-from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, padded, transposed, with_lanes
+from jaxinf.linalg.matrix import (
+    SMALL,
+    apply,
+    diagonal,
+    invert_unit_lower,
+    outer,
+    padded,
+    product,
+    transposed,
+    with_lanes,
+)
 
 
 class Update(NamedTuple):
@@ -42,7 +53,11 @@ def condition(
 
     Triangularising the joint factor of (y, x, u) regresses each on those before it, and inverts nothing.
     """
-    return _split(*_triangularized(*_joint(prior, matrix, noise, observed, recall), matrix), matrix, recall)
+    given = prior, matrix, noise, observed
+    if not recall and suits(matrix):
+        joint = covariance_first(joint_covariance, _joint, max(matrix.shape) <= SMALL, *given)
+        return _split(joint, joint, matrix, False)
+    return _split(*_triangularized(*_joint(*given, recall), matrix), matrix, recall)
 
 
 def condition_in_loop(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Update, Factor]:
@@ -74,7 +89,7 @@ def condition_diffuse(
 
 
 def _joint(
-    prior: Factor, matrix: Array, noise: Factor, observed: Array, recall: bool
+    prior: Factor, matrix: Array, noise: Factor, observed: Array, recall: bool = False
 ) -> tuple[Factor, Array]:
     """The factor of (y, x, u), and the floors of (y, x)."""
     n = matrix.shape[1]
@@ -86,6 +101,15 @@ def _joint(
     if recall:
         blocks.append(with_lanes(np.eye(n, len(predicted.variances), dtype=matrix.dtype), matrix))
     return Factor(jnp.concatenate(blocks), predicted.variances), _floors(prior, matrix, noise)
+
+
+def joint_covariance(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Array, Array]:
+    """The covariance of (y, x), and the size of the terms that each variance was summed from."""
+    state, own = (product(part.loadings * part.variances[None], part.loadings.T) for part in (prior, noise))
+    matrix, own = jnp.where(observed[:, None], matrix, 0), jnp.where(outer(observed, observed), own, 0)
+    cross, variances = product(matrix, state), diagonal(state)
+    cov = jnp.block([[product(cross, matrix.T) + own, cross], [cross.T, state]])
+    return cov, jnp.concatenate([apply(matrix * matrix, variances) + diagonal(own), variances])
 
 
 def _triangularized(joint: Factor, floors: Array, matrix: Array) -> tuple[Factor, Factor]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.kernel import Function, fenced
+from jaxinf._core.kernel import Function, fenced, one_kernel, tuned
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.factor import Factor
@@ -25,6 +25,8 @@ MOST_UNROLLED_PIVOTS = 12
 MOST_SHRINKAGE = 128
 # Householder's method does not pass floors on, so it is trusted only this far above them.
 MARGIN = 1e6
+# XLA shares the work on larger arrays among threads, which a kernel cannot do.
+MOST_ENTRIES = 4095
 
 
 def triangularize(
@@ -43,7 +45,7 @@ def triangularize(
         on_cpu, elsewhere = (functools.partial(_unrolled, wrap) for wrap in (fenced, lambda step: step))
         return lax.platform_dependent(factor, floors, cpu=on_cpu, default=elsewhere)
     if small:
-        return triangularize_in_loop(factor, floors)
+        return row_by_row(factor, floors)
 
     lower, variances = lax.platform_dependent(
         factor, floors, cpu=_by_lapack, default=lambda *a: triangularize_in_loop(*a)[0]
@@ -62,7 +64,10 @@ def _is_negligible(variance: Array, floor: Array) -> Array:
 def _regress(rows: Array, variances: Array, floors: Array, pivot: Any = None) -> tuple[Array, Array]:
     """The coefficient of each row on one of them, by default the first, and the variance of that one."""
     pivot = 0 if pivot is None else pivot
-    covariances = (rows * (at(rows, pivot) * variances)[None]).sum(1)
+    return _coefficients((rows * (at(rows, pivot) * variances)[None]).sum(1), floors, pivot)
+
+
+def _coefficients(covariances: Array, floors: Array, pivot: Any) -> tuple[Array, Array]:
     variance = at(covariances, pivot)
     negligible = _is_negligible(variance, at(floors, pivot))
     return covariances * jnp.where(negligible, 0, 1 / variance)[None], jnp.where(negligible, 0, variance)
@@ -105,6 +110,31 @@ def triangularize_in_loop(factor: Factor, floors: Array) -> tuple[Factor, Factor
     return Factor(_unit_lower(transposed(columns)), pivots), Factor(rows[count:], factor.variances)
 
 
+@jax.jit
+def row_by_row(factor: Factor, floors: Array) -> tuple[Factor, Factor]:
+    """`triangularize_in_loop`, which on a CPU is a kernel that leaves the finished rows alone."""
+    if floors.ndim > 1 or factor.loadings.size > MOST_ENTRIES:
+        return triangularize_in_loop(factor, floors)
+    return tuned(triangularize_in_loop, one_kernel(_row_by_row))(factor, floors)
+
+
+def _row_by_row(factor: Factor, floors: Array) -> tuple[Factor, Factor]:
+    def project(j: Array, partial: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        rows, floors, found = partial
+        row = at(rows, j)
+        column, pivot = _coefficients(rows @ (row * factor.variances), floors, j)
+        inherited = column[:count] * (column[:count] * at(floors, j))
+        rows = lax.fori_loop(
+            j + 1, size, lambda i, rows: put(rows, i, at(rows, i) - at(column, i) * row), rows
+        )
+        return rows, floors + inherited, put(found, j, (column, pivot))
+
+    count, size = len(floors), len(factor.loadings)
+    empty = jnp.zeros((count, size), floors.dtype), jnp.zeros_like(floors)
+    rows, _, (columns, pivots) = lax.fori_loop(0, count, project, (factor.loadings, floors, empty))
+    return Factor(_unit_lower(columns.T), pivots), Factor(rows[count:], factor.variances)
+
+
 def _by_lapack(factor: Factor, floors: Array) -> Factor:
     """The fastest of three methods that is accurate for this factor: Cholesky, Householder, Gram-Schmidt."""
     if floors.ndim > 1:
@@ -120,21 +150,21 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
     root = lax.linalg.cholesky(cov + jnp.diag(absent.astype(cov.dtype)), symmetrize_input=False)
     pivots = diagonal(root) ** 2
     accurate = jnp.all(absent | ((pivots * MOST_SHRINKAGE >= variances) & ~_is_negligible(pivots, floors)))
+    return lax.cond(accurate, lambda: _from_root(root, absent), lambda: householder(factor, floors))
 
-    def householder() -> Factor:
-        # QR under a block of zeros is modified Gram-Schmidt, rounding errors included (Björck and Paige,
-        # 1992). Without the zeros a small variance is lost beside a large one.
-        root = jnp.linalg.qr(padded(roots, (0, 0), (len(floors), 0)).T, mode="r").T
-        pivoted_on_noise = jnp.any(
-            (diagonal(root) != 0) & _is_negligible(diagonal(root) ** 2, MARGIN * floors)
-        )
-        return lax.cond(
-            pivoted_on_noise,
-            lambda: triangularize_in_loop(factor, floors)[0],
-            lambda: _from_root(root, absent),
-        )
 
-    return lax.cond(accurate, lambda: _from_root(root, absent), householder)
+def householder(factor: Factor, floors: Array) -> Factor:
+    """The whole triangular factor by LAPACK's QR, or by Gram-Schmidt if a pivot is near its floor."""
+    # QR under a block of zeros is modified Gram-Schmidt, rounding errors included (Björck and Paige, 1992).
+    # Without the zeros a small variance is lost beside a large one.
+    roots = factor.loadings * jnp.sqrt(factor.variances)[None]
+    root = jnp.linalg.qr(padded(roots, (0, 0), (len(floors), 0)).T, mode="r").T
+    pivoted_on_noise = jnp.any((diagonal(root) != 0) & _is_negligible(diagonal(root) ** 2, MARGIN * floors))
+    return lax.cond(
+        pivoted_on_noise,
+        lambda: triangularize_in_loop(factor, floors)[0],
+        lambda: _from_root(root, factor.diagonal() == 0),
+    )
 
 
 def _from_root(root: Array, absent: Array) -> Factor:

@@ -93,12 +93,14 @@ def diagonal(matrix: Float[Array, "n n *lanes"]) -> Float[Array, " n *lanes"]:
     return lax.slice_in_dim(matrix.reshape(n * n, *matrix.shape[2:]), 0, n * n, n + 1)
 
 
-def invert_unit_lower(lower: Float[Array, "n n *lanes"]) -> Float[Array, "n n *lanes"]:
+def invert_unit_lower(
+    lower: Float[Array, "n n *lanes"], most_looped: int = SMALL
+) -> Float[Array, "n n *lanes"]:
     """The inverse of a lower triangular matrix with ones on its diagonal."""
     identity = identity_like(lower)
     if len(lower) <= 2:
         return 2 * identity - lower
-    if len(lower) > SMALL:
+    if len(lower) > most_looped:
 
         def solve(lower: Array, identity: Array) -> Array:
             return solve_triangular(lower, identity, lower=True, unit_diagonal=True)

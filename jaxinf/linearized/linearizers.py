@@ -19,7 +19,7 @@ from jaxinf._core.maths import sqrt_or_zero
 from jaxinf.kalman.stepwise.spread import change
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import apply, invert_unit_lower, product
-from jaxinf.linearized.spreads import reciprocal, settled
+from jaxinf.linearized.spreads import LARGEST_IN_KERNEL, reciprocal, settled
 from jaxinf.nonlinear.chart import is_manifold
 from jaxinf.statespace.points import moved, parts_of, step_between
 
@@ -142,7 +142,9 @@ def _regression(
     odd, even = settled(_parts(deviation, jacobian, outputs, sizes, steps, is_narrow), len(sizes))
 
     slopes = odd * (weights * nodes.diagonal())[None] if is_axial else product(odd, weights[:, None] * nodes)
-    correction = product(slopes * reciprocal(roots)[None], invert_unit_lower(factor.loadings))
+    correction = product(
+        slopes * reciprocal(roots)[None], invert_unit_lower(factor.loadings, LARGEST_IN_KERNEL)
+    )
     shift = apply(even, weights)
     # A negative weight would mean a variance below that of the linear part alone, which no function has.
     of_shift = np.array([max(1 / total - 1 + rule.excess, 0)], dtype)

@@ -16,11 +16,15 @@ from jax import Array, lax
 from jaxinf._core.kernel import fenced
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.gaussian.algebra import Update, _floors, _split
+from jaxinf.gaussian.algebra import Update, _floors, _split, joint_covariance
 from jaxinf.kalman.stepwise.spread import Noise, Spread, change
+from jaxinf.linalg.covariance_first import covariance_first, suits
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import _is_negligible, triangularize
-from jaxinf.linalg.matrix import SMALL, outer, padded, product, symmetric_part
+from jaxinf.linalg.matrix import SMALL, diagonal, outer, padded, product, symmetric_part
+
+# Up to this many coordinates a step calls no library, so that the loop over time can be one kernel.
+LARGEST_IN_KERNEL = 24
 
 
 def differentiated_as(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -45,7 +49,7 @@ def _fenced(tree: Any) -> Any:
 
 def settled(tree: Any, size: int) -> Any:
     """The same arrays, computed once. In the kernel of a small state, XLA would repeat that for each use."""
-    return _fenced(tree) if size <= SMALL else tree
+    return _fenced(tree) if size <= LARGEST_IN_KERNEL else tree
 
 
 def reciprocal(variances: Array) -> Array:
@@ -97,6 +101,15 @@ def _own_floors(factor: Factor) -> Array:
     return (16 * float(jnp.finfo(factor.variances.dtype).eps)) ** 2 * factor.diagonal()
 
 
+def _with_floors(factor: Factor) -> tuple[Factor, Array]:
+    return factor, _own_floors(factor)
+
+
+def _with_variances(factor: Factor) -> tuple[Array, Array]:
+    cov = factor.cov()
+    return cov, diagonal(cov)
+
+
 def _triangular_twin(spread: Spread) -> Spread:
     return _regressed(spread.factor, spread.slack, _own_floors(spread.factor), 0)[1]
 
@@ -104,21 +117,23 @@ def _triangular_twin(spread: Spread) -> Spread:
 @differentiated_as(_triangular_twin)
 def triangular(spread: Spread) -> Spread:
     """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
-    factor, floors = settled((spread.factor, _own_floors(spread.factor)), len(spread.slack))
+    if SMALL < len(spread.slack) <= LARGEST_IN_KERNEL:
+        return spread_of(covariance_first(_with_variances, _with_floors, True, spread.factor))
+    factor, floors = settled(_with_floors(spread.factor), len(spread.slack))
     return spread_of(triangularize(factor, floors, len(spread.slack) <= SMALL)[0])
 
 
-def _joint(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Factor, Array]:
+def _joint(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Factor, Array]:
     """The factor of (y, x) and its floors. An exact source turns them on, since the prior may be singular."""
-    predicted = prior.factor.mapped(matrix).plus(noise.factor)
-    state = padded(prior.factor.loadings, (0, 0), (0, len(noise.factor.variances)))
+    predicted = prior.mapped(matrix).plus(noise)
+    state = padded(prior.loadings, (0, 0), (0, len(noise.variances)))
     rows = jnp.concatenate([jnp.where(observed[:, None], predicted.loadings, 0), state])
-    with_exact = Factor(padded(noise.factor.loadings, (0, 0), (0, 1)), padded(noise.factor.variances, (0, 1)))
-    return Factor(rows, predicted.variances), _floors(*lax.stop_gradient((prior.factor, matrix, with_exact)))
+    with_exact = Factor(padded(noise.loadings, (0, 0), (0, 1)), padded(noise.variances, (0, 1)))
+    return Factor(rows, predicted.variances), _floors(*lax.stop_gradient((prior, matrix, with_exact)))
 
 
 def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
-    m, (joint, floors) = len(matrix), _joint(prior, matrix, noise, observed)
+    m, (joint, floors) = len(matrix), _joint(prior.factor, matrix, noise.factor, observed)
     seen = jnp.where(observed[:, None], matrix, 0)
     cross = product(seen, prior.slack)
     own = product(cross, seen.T) + jnp.where(observed[:, None] & observed[None], noise.slack, 0)
@@ -130,8 +145,12 @@ def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Arr
 @differentiated_as(_conditioned_twin)
 def conditioned(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
     """Condition x on the observed coordinates of y = matrix x + noise. The result is triangular."""
-    joint, floors = settled(_joint(prior, matrix, noise, observed), max(matrix.shape))
-    update, factor, _ = _split(*triangularize(joint, floors, max(matrix.shape) <= SMALL), matrix, False)
+    given, size = (prior.factor, matrix, noise.factor, observed), max(matrix.shape)
+    if suits(matrix):
+        joint = rest = covariance_first(joint_covariance, _joint, size <= LARGEST_IN_KERNEL, *given)
+    else:
+        joint, rest = triangularize(*settled(_joint(*given), size), size <= SMALL)
+    update, factor, _ = _split(joint, rest, matrix, False)
     return update, spread_of(factor)
 
 
