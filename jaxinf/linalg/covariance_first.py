@@ -59,7 +59,7 @@ def covariance_first(
 def _cholesky(cov: Float[Array, "size size"], sizes: Float[Array, " size"]) -> tuple[Factor, Array]:
     """The factor, and whether every pivot is well above its rounding error.
 
-    A pivot inherits the errors of those before it. Columns of random signs are eliminated too, to measure that.
+    A pivot inherits the errors of those before it, which further columns of random signs measure.
     """
     size, least = len(cov), sizes / MOST_SHRINKAGE
     signs = np.random.default_rng(0).choice([-1, 1], (size, PROBES)).astype(cov.dtype)

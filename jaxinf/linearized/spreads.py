@@ -149,7 +149,8 @@ def conditioned(prior: Spread, matrix: Array, noise: Spread, observed: Array) ->
     if suits(matrix):
         joint = rest = covariance_first(joint_covariance, _joint, size <= LARGEST_IN_KERNEL, *given)
     else:
-        joint, rest = triangularize(*settled(_joint(*given), size), size <= SMALL)
+        wide, floors = settled(_joint(*given), size)
+        joint, rest = triangularize(wide, floors, size <= SMALL)
     update, factor, _ = _split(joint, rest, matrix, False)
     return update, spread_of(factor)
 
