@@ -27,7 +27,7 @@ def exact_pivots(prior, matrix, noise, observed):
 @pytest.mark.parametrize(
     ("width", "noise", "chain"), [(1, 1, 0), (1e12, 1, 0), (1, 1e-12, 0), (1, 0, 0), (1, 1e12, 3)]
 )
-def test_every_pivot_keeps_its_digits(width, noise, chain):
+def test_every_pivot_keeps_its_digits(width, noise, chain, x64):
     rng = np.random.default_rng(0)
     loadings = np.eye(STATES, STATES + 1) - chain * np.tri(STATES, STATES + 1, -1)
     loadings[:, -1] = 0 if chain else rng.normal(size=STATES)
