@@ -147,6 +147,11 @@ def total(call):
     return lambda p: jnp.sin(call(p)).sum()
 
 
+def hessian_and_gradient(call):
+    """One program for both, since the Hessian's holds the gradient's."""
+    return jax.jacfwd(lambda p: (jax.grad(total(call))(p),) * 2, has_aux=True)
+
+
 def test_every_public_function_has_a_contract():
     functions = {name for name in ji.__all__ if type(getattr(ji, name)) is type(total)}
     assert functions - {"record"} <= {word for name in CALLS | COMPOSED for word in name.split()}
@@ -172,7 +177,6 @@ def test_transformations_agree_with_plain_calls(call, x64):
     shifts = np.array([[[i, j] for j in (-1, 0, 1)] for i in (-1, 0, 1)]) * step
     grid = np.array([[call(POINT + shift) for shift in row] for row in shifts])
     assert np.isfinite(grid).all()
-    assert_allclose(jax.jit(call)(POINT), grid[1, 1], rtol=1e-9)
     assert_allclose(
         jax.jit(jax.vmap(call))(POINT + shifts[0, 0] * [[1], [-1]]), grid[[0, 2], [0, 2]], rtol=1e-9
     )
@@ -182,10 +186,11 @@ def test_transformations_agree_with_plain_calls(call, x64):
     f = np.sin(grid).sum(-1)
     gradient = np.array([f[2, 1] - f[0, 1], f[1, 2] - f[1, 0]]) / (2 * step)
     assert np.abs(gradient).max() > 1e-3
-    assert_allclose(jax.jit(jax.grad(total(call)))(POINT), gradient, rtol=1e-5, atol=1e-6)
+    second, first = jax.jit(hessian_and_gradient(call))(POINT)
+    assert_allclose(first, gradient, rtol=1e-5, atol=1e-6)
     mixed = (f[2, 2] + f[0, 0] - f[2, 0] - f[0, 2]) / 4
     hessian = np.array([[np.diff(f[:, 1], 2)[0], mixed], [mixed, np.diff(f[1], 2)[0]]]) / step**2
-    assert_allclose(jax.jit(jax.hessian(total(call)))(POINT), hessian, rtol=1e-3, atol=1e-3)
+    assert_allclose(second, hessian, rtol=1e-3, atol=1e-3)
 
 
 def test_float32_agrees_with_float64(call, request):
@@ -198,18 +203,17 @@ def test_float32_agrees_with_float64(call, request):
         assert_allclose(single, double, rtol=1e-4, atol=1e-5)
 
 
-def test_a_second_call_is_not_traced_again(call):
-    point = POINT.astype(np.float32)
+def test_jit_agrees_and_a_second_call_is_not_traced_again(call, x64):
     chex.clear_trace_counter()
     jitted = jax.jit(chex.assert_max_traces(call, n=1))
-    jitted(point), call(point)
+    assert_allclose(jitted(POINT), call(POINT), rtol=1e-9)
     with jax.no_tracing():
-        jitted(point * 0.9), call(point * 0.9)
+        jitted(POINT * 0.9), call(POINT * 0.9)
 
 
 def test_lowers_for_accelerators_at_full_precision(call):
     def everything(p):
-        return jax.vmap(call)(jnp.stack([p, p])), jax.grad(total(call))(p), jax.hessian(total(call))(p)
+        return jax.vmap(call)(jnp.stack([p, p])), hessian_and_gradient(call)(p)
 
     assert_lowers(everything)
 
