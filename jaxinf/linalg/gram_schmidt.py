@@ -45,7 +45,7 @@ def triangularize(
         on_cpu, elsewhere = (functools.partial(_unrolled, wrap) for wrap in (fenced, lambda step: step))
         return lax.platform_dependent(factor, floors, cpu=on_cpu, default=elsewhere)
     if small:
-        return row_by_row(factor, floors)
+        return triangularize_in_loop(factor, floors)
 
     lower, variances = lax.platform_dependent(
         factor, floors, cpu=_by_lapack, default=lambda *a: triangularize_in_loop(*a)[0]
