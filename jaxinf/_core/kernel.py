@@ -4,7 +4,7 @@ XLA's CPU runtime dispatches each operation of a loop body as its own kernel, wh
 ten times the arithmetic. A hint makes it compile a whole loop as one function. JAX 0.10 then fails to
 compile if the loop holds a LAPACK call, a product of two matrices from 8×8 up, or a reduction over 4,096
 entries or more; element-wise work, matrix-vector products, slices, `cond` and nested loops are safe. So
-the hint is for the library's own code alone, and no transformation may reach inside it.
+the hint is for the library's own code, or what `vetting` has passed, and no transformation may reach inside.
 """
 
 from collections.abc import Callable
