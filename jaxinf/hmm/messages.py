@@ -18,7 +18,7 @@ from jaxinf._core.loop import at
 from jaxinf._core.maths import select
 from jaxinf._core.parallel import Order, block_of, in_order
 from jaxinf.hmm.schedule import scan_both_ways, scan_rows
-from jaxinf.hmm.summaries import summaries
+from jaxinf.hmm.summaries import for_lanes, summaries
 
 
 def messages(transition: Any, weights: Any, start: Array, first: Any, order: Order) -> Any:
@@ -57,7 +57,7 @@ def _in_order(order: Order, weights: Any, sequential: Function, parallel: Functi
 
 def _scan_parallel(order: Order, step: "partial[Any]", constants: Any, first: Any, rows: Array) -> Array:
     """`scan_rows` of a `_step`."""
-    reverse = step.keywords["reverse"]
+    reverse, first = step.keywords["reverse"], for_lanes(first)
 
     def advance(joint: Any, x: tuple[Array, Array]) -> Any:
         under_way, move = _move(constants, x[1], reverse)

@@ -19,7 +19,7 @@ from jaxinf.hmm.chain import Chain
 from jaxinf.hmm.forward_backward import Marginals, Score
 from jaxinf.hmm.graded import Graded, Weight
 from jaxinf.hmm.numbers import Scaled, Wide
-from jaxinf.hmm.summaries import summaries
+from jaxinf.hmm.summaries import for_lanes, summaries
 from jaxinf.hmm.transitions import Transition, Varying
 
 
@@ -88,9 +88,9 @@ def _scaled_parallel(block: int, initial: Array, moves: Any, weights: Weight) ->
 
     def normalized(joint: Scaled) -> tuple[Scaled, tuple[Array, Array]]:
         scale = joint.value.sum()
-        return Scaled(joint.value / scale), (joint.value / scale, scale)
+        return type(joint)(joint.value / scale), (joint.value / scale, scale)
 
-    start, first = normalized(floats[0])
+    start, first = normalized(for_lanes(floats[0]))
     xs = moves.stack if isinstance(moves, Varying) else None, floats[1:]
     rest = blocked_scan(
         lambda *pair: normalized(advance(*pair)), summaries(advance, start), start, xs, block=block

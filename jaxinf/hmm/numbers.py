@@ -75,10 +75,10 @@ class Scaled(Numbers):
         return Scaled(self.value + other.value)
 
     def __mul__(self, other: Self) -> "Scaled":
-        return Scaled(self.value * other.value)
+        return type(self)(self.value * other.value)
 
     def __truediv__(self, other: Self) -> "Scaled":
-        return Scaled(self.value * (1 / other.value))
+        return type(self)(self.value * (1 / other.value))
 
     def sum(self, axis: int) -> "Scaled":
         """The sum along an axis, which is kept."""

@@ -8,6 +8,7 @@ the sum of two floats, and the ratio of two rows that are far behind keeps its d
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,42 @@ from jax import Array
 
 from jaxinf._core.associative import Summaries
 from jaxinf._core.maths import select
-from jaxinf.hmm.numbers import Best, Scaled, Wide
-from jaxinf.hmm.schedule import largest
+from jaxinf._core.records import record
+from jaxinf.hmm.numbers import Best, Numbers, Scaled, Wide
+from jaxinf.hmm.schedule import largest, summed
+
+_MOST_FUSED = 16
+
+
+@record
+class _Short(Scaled):
+    """A short vector of scaled floats, whose products fuse into their neighbours.
+
+    In lanes, those of `Scaled` are batched library calls, which take six times as long at four states.
+    """
+
+    def sum(self, axis: int) -> "_Short":
+        return _Short(_fused_sum(self.value, axis))
+
+    def push(self, matrix: Scaled) -> Any:
+        return Numbers.push(self, matrix)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _fused_sum(values: Array, axis: int) -> Array:
+    # `summed` keeps a sum from the library only along a later axis.
+    return summed(values[None], axis + 1)[0]
+
+
+@_fused_sum.defjvp
+def _fused_sum_rule(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return primals[0].sum(axis, keepdims=True), tangents[0].sum(axis, keepdims=True)
+
+
+def for_lanes(vector: Any) -> Any:
+    """The vector in the kind of number that suits a scan in lanes."""
+    is_short = isinstance(vector, Scaled) and len(vector.value) <= _MOST_FUSED
+    return _Short(vector.value) if is_short else vector
 
 
 class _Rows(NamedTuple):
@@ -35,7 +70,7 @@ def summaries(advance: Callable[[Any, Any], Any], like: Any) -> Summaries:
     """
     kind, leaf = type(like), jax.tree.leaves(like)[0]
     ones = jnp.ones_like(leaf)
-    identity = _Rows(kind.of(jnp.diag(ones)), kind.of(ones), None if kind is Scaled else 0 * ones)
+    identity = _Rows(kind.of(jnp.diag(ones)), kind.of(ones), None if isinstance(like, Scaled) else 0 * ones)
 
     def extend(rows: _Rows, x: Any) -> _Rows:
         shape, total = jax.vmap(lambda row: _normalized(advance(row, x)))(rows.shape)

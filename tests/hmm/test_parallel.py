@@ -88,6 +88,27 @@ def test_h5_the_score_at_structural_zeros():
     assert_allclose(gradient.transition[0], [1.2497282288, 7.9906150810, 8.6690694468], 1e-5)
 
 
+def test_derivatives_of_probabilities_with_a_state_that_cannot_emit():
+    rng = np.random.default_rng(0)
+    model, log = padded([0.4, 0.6, 0], random_distributions(rng, (3, 3)), rng.normal(size=(STEPS, 3)))
+    log[4, 1] = -np.inf
+
+    def last_probability(matrix, log):
+        return ji.filter(from_table(model.initial, matrix), log, method=PARALLEL).probs[-1, 0]
+
+    def by_products(matrix, log):
+        joint = model.initial * jax.numpy.exp(log[0])
+        for row in log[1:]:
+            joint = joint @ matrix * jax.numpy.exp(row)
+        return joint[0] / joint.sum()
+
+    found, expected = (
+        jax.jit(jax.grad(f, (0, 1)))(model.transition, log) for f in (last_probability, by_products)
+    )
+    for own, right in zip(found, expected, strict=True):
+        assert_allclose(own, right, atol=1e-6)
+
+
 def test_h6_a_step_of_em():
     start = unit_normal([1, 0, 0], LEFT_TO_RIGHT, [0, 1, 2], np.float32)
     start = ji.HMM(
