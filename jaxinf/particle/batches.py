@@ -17,6 +17,7 @@ from jaxinf.linalg.gram_schmidt import triangularize_in_loop
 from jaxinf.linalg.matrix import SMALL
 from jaxinf.particle import draws
 from jaxinf.particle.moments import is_curved
+from jaxinf.particle.widening import Probe
 from jaxinf.statespace.laws import DensityLaw, GaussianLaw, Law
 from jaxinf.statespace.points import moved, step_between
 
@@ -37,13 +38,17 @@ def means_of(law: GaussianLaw, given: Any, inputs: Array | None, count: int) -> 
     )
 
 
-def drawn(seed: Array, count: int, law: Law, given: Any, inputs: Array | None) -> Any:
+def drawn(
+    seed: Array, count: int, law: Law, given: Any, inputs: Array | None, probe: Probe | None = None
+) -> Any:
     """One draw for each of `count` states."""
     if not isinstance(law, GaussianLaw):
         return jax.vmap(law.sample, (0, 0, None))(draws.keys(seed, count), given, inputs)
     loadings, variances = law.noise.factor
     normals = draws.normals(seed, (count, len(variances)), variances.dtype)
     steps = _times(loadings * sqrt_or_zero(variances)[None], normals)
+    if probe is not None:
+        steps += _times(probe.loadings(law.noise), draws.normals(~seed, normals.shape, normals.dtype))
     return jax.vmap(moved)(means_of(law, given, inputs, count), steps)
 
 

@@ -6,6 +6,7 @@ gets the derivative of the transition's density. Pathwise: the noise is held sti
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from jaxinf.particle.batches import drawn, has_density, log_densities, log_likel
 from jaxinf.particle.cloud import Cloud, Moved, renormalized, where_each
 from jaxinf.particle.jumps import edges_of, rounds_off, without_derivative
 from jaxinf.particle.moments import is_curved, moments_of
-from jaxinf.particle.series import MOVE, READ, RIVAL, Now
+from jaxinf.particle.series import MOVE, READ, RIVAL, Now, Series
+from jaxinf.particle.widening import Probe, is_singular, noises_in, with_widening
 from jaxinf.statespace.laws import DensityLaw, GaussianLaw, Law, Several
 from jaxinf.statespace.posing import Dynamics
 
@@ -41,6 +43,7 @@ class GeneralFlow(NamedTuple):
     dynamics: Dynamics
     initial_proposal: Law | None
     proposal: Law | None
+    probes: tuple[Probe | None, Probe | None] = None, None  # of the initial law and the transition
 
     @property
     def may_be_pathwise(self) -> bool:
@@ -52,6 +55,28 @@ class GeneralFlow(NamedTuple):
 
     def shown(self, particles: Any) -> Any:
         return particles
+
+    def completed(
+        self, result: Any, run: Callable[[Series], Any], series: Series, is_moving: Series, end: Cloud
+    ) -> Any:
+        def noises_of(series: Series) -> list[list[Any]]:
+            flow, varying = series.flow, series.nows.moment.varying
+            return [noises_in(flow.initial), noises_in((flow.dynamics.transition, varying.transition))]
+
+        # A law that a proposal replaces has a density.
+        are_probed = [
+            proposal is None and any(noise.matrix for noise in noises)
+            for proposal, noises in zip(
+                (self.initial_proposal, self.proposal), noises_of(is_moving), strict=True
+            )
+        ]
+
+        def probed(series: Series, probe: Probe) -> Any:
+            probes = tuple(probe if is_probed else None for is_probed in are_probed)
+            return run(series._replace(flow=series.flow._replace(probes=probes)))
+
+        noises = [own[0] for own in itertools.compress(noises_of(series), are_probed)]
+        return with_widening(result, probed, series, noises, end.particles) if noises else result
 
     def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
         return self.weighed(self.started(log_weights, now, is_tracked), now, is_tracked)
@@ -126,7 +151,9 @@ class GeneralFlow(NamedTuple):
             particles = select(now.moment.observed.all(), proposed, particles)
             ratios = jnp.where(now.moment.observed.all() & (log_weights > -jnp.inf), ratios, 0)
         if is_tracked:
-            has_edges = self.has_edges(at(particles, 0), now)
+            one = at(particles, 0)
+            has_edges = self.has_edges(one, now) or (parents is None and self.moves_with_edges(one, now))
+            draw = functools.partial(draw, probe=self.probes[parents is not None])
             arguments = law, parents, inputs, particles, log_weights, now.seeds[RIVAL]
             particles, log_weights, is_pathwise = _tracked(draw, *arguments, proposal is not None, has_edges)
         if proposal is not None:
@@ -142,6 +169,13 @@ class GeneralFlow(NamedTuple):
             return False
         return edges_of(emission.terms, moment.observation, state, moment.inputs)[0]
 
+    def moves_with_edges(self, state: Any, now: Now) -> bool:
+        """Whether the transition's support depends on the previous state."""
+        law = self.dynamics.at(now.moment).transition
+        if not isinstance(law, DensityLaw) or law.terms is None:
+            return False
+        return edges_of(law.terms, state, state, now.moment.inputs)[0]
+
 
 def _is_finite(particles: Any, count: int) -> Array:
     leaves = [jnp.isfinite(leaf).reshape(count, -1).all(1) for leaf in jax.tree.leaves(particles)]
@@ -149,7 +183,7 @@ def _is_finite(particles: Any, count: int) -> Array:
 
 
 def _is_singular(law: Law) -> Array:
-    return (law.noise.factor.variances <= 0).any() if isinstance(law, GaussianLaw) else jnp.asarray(False)
+    return is_singular(law.noise) if isinstance(law, GaussianLaw) else jnp.asarray(False)
 
 
 def _proposed(
@@ -162,8 +196,8 @@ def _proposed(
     particles = draw(proposal, given, moment.inputs)
     ratios = log_densities(law, particles, parents, inputs)
     ratios -= log_densities(proposal, particles, given, moment.inputs)
-    is_singular = moment.observed.all() & (_is_singular(law) | _is_singular(proposal))
-    return particles, ratios, jnp.where(is_singular, np.int32(Status.NO_DENSITY), np.int32(0))
+    lacks_density = moment.observed.all() & (_is_singular(law) | _is_singular(proposal))
+    return particles, ratios, jnp.where(lacks_density, np.int32(Status.NO_DENSITY), np.int32(0))
 
 
 def _where_finite(each: Callable[..., Array], law: Any, *stacks: Any) -> Array:
@@ -202,7 +236,9 @@ def _tracked(
     is_gaussian = isinstance(law, GaussianLaw)
     if is_proposed or (has_density(law) and not is_gaussian):
         _refuse_moving_edges(law, one, parent, inputs)
-        return particles, renormalized(by_density(law, parents, inputs)[0]), False
+        held = by_density(law, parents, inputs)[0]
+        # A density's derivative has mean zero over its own draws, but not over a proposal's.
+        return particles, held if is_proposed else renormalized(held), False
     if isinstance(law, DensityLaw):
         assert law.draw is not None
         given = () if parent is None else (parent,)
@@ -210,7 +246,7 @@ def _tracked(
             law, parents, inputs = without_derivative(
                 (law, parents, inputs),
                 f"{law.name}.log_density is missing, and is needed for a derivative, because"
-                + (" the emission's support has edges" if has_edges else f" {law.name}.sample may jump"),
+                + (" a later density's support has edges" if has_edges else f" {law.name}.sample may jump"),
             )
         return draw(law, parents, inputs), log_weights, True
 

@@ -38,10 +38,9 @@ def centered(points: Any, weights: Array) -> tuple[Any, Array]:
         heaviest = at(points, lax.argmax(weights, 0, np.int32))
         mean = lax.scan(improved, lax.stop_gradient(heaviest), length=_STEPS_TO_THE_MEAN)[0]
         return mean, steps_from(mean)
-    # Steps from any one point keep their digits far from the origin.
-    mean = improved(
-        jax.tree.map(lambda x: lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0)), at(points, 0))
-    )[0]
+    # Steps from a point that has weight keep their digits, far from the origin and beside a runaway.
+    typical = jnp.where(weights * len(weights) > 0.5, lax.iota(np.int32, len(weights)), 0).max()
+    mean = improved(lax.stop_gradient(at(points, typical)))[0]
     return mean, steps_from(mean)
 
 

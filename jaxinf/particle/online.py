@@ -8,12 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.arguments import as_array, float_dtype
+from jaxinf._core.arguments import float_dtype
 from jaxinf._core.loop import at
 from jaxinf._core.maths import constant_unless
-from jaxinf.gaussian import Gaussian
-from jaxinf.kalman import LinearGaussianSSM
-from jaxinf.kalman.model import is_varying
 from jaxinf.particle.cloud import Cloud, Moved, absorbed, empty_cloud, outcome, resampled
 from jaxinf.particle.draws import seed_of, seeds_for
 from jaxinf.particle.flow import GeneralFlow
@@ -21,14 +18,10 @@ from jaxinf.particle.jumps import without_derivative
 from jaxinf.particle.moments import moments_of
 from jaxinf.particle.results import ParticleBelief
 from jaxinf.particle.series import RESAMPLE, USES, Now, blanked, with_tracking
-from jaxinf.statespace import Density, GeneralSSM, NonlinearSSM
-from jaxinf.statespace.calls import call
-from jaxinf.statespace.points import as_point
+from jaxinf.statespace.one_step import call_to_begin, call_to_predict, call_to_update
 from jaxinf.statespace.posing import Posed
 
-# A call poses only the part of the model that it uses, since the others may need inputs that it lacks.
-_STAY = Density(lambda key, state, *inputs: state)
-_BLIND = Density(lambda key, state, *inputs: 0.0)
+_EDGES = "the {}'s support has edges, which only a whole series can be differentiated past"
 
 
 class Memory(NamedTuple):
@@ -41,55 +34,27 @@ class Memory(NamedTuple):
 
 def begin(method: Any, model: Any, key: Array) -> ParticleBelief:
     """See `jaxinf.begin`."""
-    _expect_constant(model)
-    like = np.zeros((), float_dtype(model))
-    if not isinstance(model, LinearGaussianSSM) or isinstance(model.initial, Gaussian):
-        model = GeneralSSM(model.initial, _STAY, Density(_constant, parameters=like))
-    return call(_begin, model, None, None, None, method, key, like, ahead=1)
+    return call_to_begin(_begin, model, method, key, np.zeros((), float_dtype(model)))
 
 
 def predict(model: Any, belief: ParticleBelief, inputs: Any) -> ParticleBelief:
     """See `jaxinf.predict`."""
-    _expect_constant(model)
-    model = GeneralSSM(_start_like(belief), model.transition, _BLIND)
-    like = np.zeros((), float_dtype(model, inputs))
-    return call(
-        _predict, model, None, _one_step(inputs, "inputs"), None, belief.method, belief.memory, like, ahead=1
-    )
+    state, like = _examples(belief, model, inputs)
+    return call_to_predict(_predict, model, state, inputs, belief.method, belief.memory, like)
 
 
 def update(model: Any, belief: ParticleBelief, observation: Any, inputs: Any, mask: Any) -> ParticleBelief:
     """See `jaxinf.update`."""
-    _expect_constant(model)
-    model = GeneralSSM(_start_like(belief), _STAY, model.emission)
-    like = np.zeros((), float_dtype(model, observation, inputs))
-    series = jax.tree.map(lambda leaf: leaf[None], as_point(observation, "observation", like.dtype))
-    data = series, _one_step(inputs, "inputs"), _one_step(mask, "mask")
-    return call(_update, model, *data, belief.method, belief.memory, like)
+    state, like = _examples(belief, model, observation, inputs)
+    return call_to_update(
+        _update, model, state, observation, inputs, mask, belief.method, belief.memory, like
+    )
 
 
-def _expect_constant(model: Any) -> None:
-    if not isinstance(model, GeneralSSM | NonlinearSSM | LinearGaussianSSM):
-        raise ValueError(f"model is of type {type(model).__name__}, which Particle cannot take step by step")
-    if any(map(is_varying, jax.tree.leaves(model, is_leaf=is_varying))):
-        raise ValueError("model holds a TimeVarying: pass each step's own values to update and predict")
-
-
-def _one_step(value: Any, name: str) -> Any:
-    return None if value is None else as_array(value, name)[None]
-
-
-def _constant(value: Array, *unused: Any) -> Array:
-    return value
-
-
-def _start_like(belief: ParticleBelief) -> Density:
-    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), belief.particles)
-    return Density(_first, parameters=(zeros, np.zeros((), belief.weights.dtype)))
-
-
-def _first(pair: tuple[Any, Array], key: Array) -> Any:
-    return pair[0]
+def _examples(belief: ParticleBelief, *arguments: Any) -> tuple[Any, Any]:
+    """A state, and a number with the dtype of the step."""
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), belief.particles)
+    return state, np.zeros((), float_dtype(belief.weights, *arguments))
 
 
 def _begin(problem: Posed, status: Array, method: Any, key: Array, like: Array) -> ParticleBelief:
@@ -102,6 +67,8 @@ def _begin(problem: Posed, status: Array, method: Any, key: Array, like: Array) 
 
 def _predict(problem: Posed, status: Array, method: Any, memory: Memory, like: Array) -> ParticleBelief:
     def move(flow: GeneralFlow, cloud: Cloud, now: Now, is_tracked: bool) -> Moved:
+        if is_tracked and flow.moves_with_edges(at(cloud.particles, 0), now):
+            cloud = cloud._replace(particles=without_derivative(cloud.particles, _EDGES.format("transition")))
         return flow.predicted(*resampled(now.seeds[RESAMPLE], cloud, method, is_tracked)[:2], now, is_tracked)
 
     return _belief(move, problem, status, method, memory._replace(step=memory.step + 1), like)
@@ -111,8 +78,7 @@ def _update(problem: Posed, status: Array, method: Any, memory: Memory, like: Ar
     def move(flow: GeneralFlow, cloud: Cloud, now: Now, is_tracked: bool) -> Moved:
         particles = cloud.particles
         if is_tracked and flow.has_edges(at(particles, 0), now):
-            message = "the emission's support has edges, which only a whole series can be differentiated past"
-            particles = without_derivative(particles, message)
+            particles = without_derivative(particles, _EDGES.format("emission"))
         return flow.weighed(Moved(particles, cloud.log_weights, jnp.int32(0)), now, is_tracked)
 
     return _belief(move, problem, status, method, memory, like)
@@ -121,7 +87,7 @@ def _update(problem: Posed, status: Array, method: Any, memory: Memory, like: Ar
 def _belief(
     move: Callable[..., Moved], problem: Posed, status: Array, method: Any, memory: Memory, like: Array
 ) -> ParticleBelief:
-    def run(arguments: Any, plain: Cloud | None) -> Cloud:
+    def run(arguments: Any, plain: Cloud | None, is_moving: Any) -> Cloud:
         def gated(tree: Any) -> Any:
             return tree if plain is None else constant_unless(plain.status == 0, tree)
 

@@ -18,7 +18,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxinf._core.loop import at
 from jaxinf._core.maths import constant_unless, select
+from jaxinf._core.members import in_any_member
 from jaxinf._core.rules import with_its_rule
+from jaxinf.kalman.stepwise.spread import change
 from jaxinf.particle.cloud import Cloud, Moved, absorbed, resampled
 from jaxinf.particle.draws import seeds_for
 from jaxinf.statespace.simulate import no_answer
@@ -52,6 +54,11 @@ class Flow(Protocol):
     def shown(self, particles: Any) -> Any:
         """What a result holds of the particles. It has one form, whether they are tracked or not."""
 
+    def completed(
+        self, result: Any, run: Callable[["Series"], Any], series: "Series", is_moving: "Series", end: Cloud
+    ) -> Any:
+        """The result of the tracked `run(series)`, with the derivatives that its particles cannot see."""
+
     def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
         """The particles of the first step."""
 
@@ -84,14 +91,16 @@ def follow(method: Any, series: Series, read: Reader | None = None) -> tuple[Clo
     A failure over padding leaves the status and the log-likelihood alone.
     """
 
-    def run(series: Series, plain: Any) -> Any:
+    def run(series: Series, plain: Any, is_moving: Any) -> Any:
         if plain is None:
             return _pass(method, read, series, None)
         end = plain[0]
         limit = series.length if read is None else np.int32(len(series.nows.step))
         limit = jnp.where(end.status == 0, limit, jnp.minimum(limit, end.failed_step))
         is_sound = (end.status == 0) | (end.failed_step >= series.length)
-        result = _pass(method, read, constant_unless(is_sound, series), limit)
+        series = constant_unless(is_sound, series)
+        tracked = functools.partial(_pass, method, read, limit=limit)
+        result = series.flow.completed(tracked(series), tracked, series, is_moving, end)
         return constant_unless(is_sound, result)
 
     end, readings = with_tracking(run, series)
@@ -108,26 +117,52 @@ def blanked(condition: Array, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.where(condition, no_answer(leaf), leaf), tree)
 
 
-def with_tracking(run: Callable[[Any, Any], Any], arguments: Any) -> Any:
-    """The values of `plain = run(arguments, None)`, with the derivatives of `run(arguments, plain)`."""
+def with_tracking(run: Callable[[Any, Any, Any], Any], arguments: Any) -> Any:
+    """The values of `plain = run(arguments, None, None)`, with the derivatives of `run(arguments, plain, _)`.
+
+    That last argument has a boolean for each leaf of the first: whether it is differentiated.
+    """
     leaves, structure = jax.tree.flatten(arguments)
 
     @jax.custom_jvp
     def evaluate(leaves: list[Any]) -> Any:
-        return run(jax.tree.unflatten(structure, leaves), None)
+        return run(jax.tree.unflatten(structure, leaves), None, None)
 
     @functools.partial(evaluate.defjvp, symbolic_zeros=True)
     def _(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
         (leaves,), plain = primals, with_its_rule(evaluate, *primals)
-        moving = {i: change for i, change in enumerate(tangents[0]) if not isinstance(change, SymbolicZero)}
+        moving = {i: slope for i, slope in enumerate(tangents[0]) if not isinstance(slope, SymbolicZero)}
 
         def tracked(values: dict[int, Array]) -> Any:
             own = jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return run(own, lax.stop_gradient(plain))
+            return run(
+                own,
+                lax.stop_gradient(plain),
+                jax.tree.unflatten(structure, [i in moving for i in range(len(leaves))]),
+            )
 
         return plain, jax.jvp(tracked, ({i: leaves[i] for i in moving},), (moving,))[1]
 
     return evaluate(leaves)
+
+
+def floats_of(tree: Any) -> list[Array]:
+    """The leaves that can have derivatives."""
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+
+def with_derivatives_of(
+    terms: Callable[[Any], list[Array]], arguments: Any, is_needed: Array, result: Any
+) -> Any:
+    """The result. If needed, `floats_of(result)` gain the derivatives of `terms(arguments)`."""
+    zeros = [jnp.zeros_like(leaf) for leaf in floats_of(result)]
+    # Without the checkpoint, the branch that is not taken would fill a history with zeros.
+    found = iter(lax.cond(in_any_member(is_needed), jax.checkpoint(terms), lambda _: zeros, arguments))
+    return jax.tree.map(lambda leaf: leaf + _finite_change(next(found)) if floats_of(leaf) else leaf, result)
+
+
+def _finite_change(value: Array) -> Array:
+    return change(jnp.where(jnp.isfinite(value), value, 0))
 
 
 def _pass(method: Any, read: Reader | None, series: Series, limit: Array | None) -> tuple[Cloud, Any]:
@@ -193,8 +228,7 @@ def _with_values_of(source: Any, tree: Any) -> Any:
     def merged(value: Array, leaf: Array) -> Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return value
-        finite = jnp.where(jnp.isfinite(leaf), leaf, 0)
-        return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
+        return lax.stop_gradient(value) + _finite_change(leaf)
 
     return jax.tree.map(merged, source, tree)
 

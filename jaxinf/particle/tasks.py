@@ -49,7 +49,7 @@ def _series(problem: Posed, status: Array, method: Any, key: Array) -> Series:
         laws.append(None if part is None else part.law(place)[0])
         checks += [] if laws[-1] is None else laws[-1].checks(name, Status.INVALID_PROPOSAL)
     status = jnp.where(status == 0, first_failure(checks), status)
-    flow = GeneralFlow(problem.initial, problem.dynamics, *laws)
+    flow = GeneralFlow(problem.initial, problem.dynamics, laws[0], laws[1])
     start = empty_cloud(method.n, dtype, status)
     return series_of(flow, moments, moments.observed, moments.matters, seed_of(key), start)
 

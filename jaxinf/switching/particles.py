@@ -22,7 +22,7 @@ from jaxinf.particle.cloud import Cloud, Moved, empty_cloud, outcome, picked, re
 from jaxinf.particle.draws import seed_of, uniforms
 from jaxinf.particle.resampling import taken
 from jaxinf.particle.results import ParticlePaths
-from jaxinf.particle.series import MOVE, Now, Series, follow, series_of
+from jaxinf.particle.series import MOVE, Now, Series, floats_of, follow, series_of, with_derivatives_of
 from jaxinf.switching.covariances import Cov
 from jaxinf.switching.hypotheses import Hypotheses, Moments, repeated, tiled
 from jaxinf.switching.model import SwitchingSSM
@@ -66,25 +66,138 @@ class RegimeFlow(NamedTuple):
     def shown(self, particles: Branches) -> None:
         return None
 
+    def completed(self, result: Any, run: Any, series: Series, is_moving: Series, end: Cloud) -> Any:
+        def chains_of(series: Series) -> list[Weights]:
+            flow, varying = series.flow, series.nows.moment.varying
+            parts = flow.start.weights, flow.setting.constant.chain, varying.chain
+            return [node for node in jax.tree.leaves(parts, _is_weights) if node.unit is not None]
+
+        pairs = zip(chains_of(series), chains_of(is_moving), strict=True)
+        if not (zeros := [(chain.order == 1).any() for chain, moves in pairs if moves.unit]):
+            return result
+
+        def terms(series: Series) -> list[Array]:
+            return floats_of(run(series._replace(flow=DetourFlow(series.flow))))
+
+        series = jax.tree.map(_only_zeros_move, _without_twins(series), is_leaf=_is_weights)
+        return with_derivatives_of(terms, series, jnp.stack(zeros).any(), result)
+
     def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
         setting, start = self if is_tracked else _without_twins(self)
         return _seen(tiled(start, len(log_weights) * start.lanes), log_weights, setting, now, is_tracked)
 
     def advanced(self, particles: Branches, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
+        prior, lanes = self.prior(particles, now, is_tracked)
+        if is_tracked:
+            log_weights = renormalized(log_weights + change(taken(particles.log_probs.ravel(), lanes)))
+        setting = self.setting if is_tracked else _without_twins(self.setting)
+        return _seen(prior, log_weights, setting, now, is_tracked)
+
+    def prior(self, particles: Branches, now: Now, is_tracked: bool) -> tuple[Hypotheses, Array]:
+        """The next branches before their observation, and the branch that each particle took."""
         (count, kinds), setting = particles.log_probs.shape, self.setting
         setting, now = (setting, now) if is_tracked else _without_twins((setting, now))
         ends = lax.cumsum(lax.stop_gradient(jnp.exp(particles.log_probs)), 1)
         points = uniforms(now.seeds[MOVE], (count, 1), ends.dtype) * ends[:, -1:]
         regimes = (ends[:, :-1] < points).sum(1, dtype=np.int32)
         lanes = lax.iota(np.int32, count) * kinds + regimes
-        log_probs, mean, cov = jax.tree.map(lambda leaf: _chosen(leaf, lanes), particles)
-        if is_tracked:
-            log_weights = renormalized(log_weights + change(log_probs))
+        mean, cov = jax.tree.map(lambda leaf: _chosen(leaf, lanes), particles[1:])
         stage = setting.at(now.moment)
         weights = jax.tree.map(jnp.ravel, picked(stage.chain, regimes))
         prior = Hypotheses(weights, *repeated((mean, cov), count * kinds))
-        prior = prior.moved(tiled(stage.transition, count * kinds), now.moment.inputs)
-        return _seen(prior, log_weights, setting, now, is_tracked)
+        return prior.moved(tiled(stage.transition, count * kinds), now.moment.inputs), lanes
+
+    def moments(self, cloud: Cloud) -> Moments:
+        """Of the state and the regime."""
+        log_probs, mean, cov = cloud.particles
+        logs = cloud.log_weights[:, None] + log_probs
+        # A regime that no particle can reach has the moments that it would have if all could.
+        shares = jnp.where((logs > -jnp.inf).any(0, keepdims=True), logs, cloud.log_weights[:, None])
+        return Moments.of(jnp.exp(logs).sum(0), *_by_regime(jax.nn.softmax(shares, 0), mean, cov))
+
+
+class Detours(NamedTuple):
+    """Branches whose paths may hold one move of probability zero."""
+
+    branches: Branches
+    factors: Weights  # which turn the weight of each branch into the true one
+    log_boost: Array  # by which paths with such a move are favoured, the same for all particles
+    last_share: Array  # their true share of the weight, likewise
+
+
+class DetourFlow(NamedTuple):
+    """A `Flow` for the derivatives in probabilities of zero alone, which the ordinary particles never meet.
+
+    Half of the weight goes to paths with one such move. Their true weight is zero, but has a derivative.
+    """
+
+    regimes: RegimeFlow
+
+    @property
+    def may_be_pathwise(self) -> bool:
+        return False
+
+    def shown(self, particles: Detours) -> None:
+        return None
+
+    def first(self, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
+        start, zero = self.regimes.start, jnp.zeros((), log_weights.dtype)
+        prior = tiled(start, len(log_weights) * start.lanes)
+        return self._seen(prior, Weights.of(zero + 1), zero, zero, log_weights, now)
+
+    def advanced(self, particles: Detours, log_weights: Array, now: Now, is_tracked: bool) -> Moved:
+        prior, lanes = self.regimes.prior(particles.branches, now, False)
+        past = repeated(picked(jax.tree.map(jnp.ravel, particles.factors), lanes), prior.lanes)
+        return self._seen(prior, past, particles.log_boost[0], particles.last_share[0], log_weights, now)
+
+    def moments(self, cloud: Cloud) -> Moments:
+        """Of the state and the regime."""
+        (log_probs, mean, cov), factors, *_ = cloud.particles
+        weights = cloud.weights[:, None] * jnp.exp(log_probs) * factors.probs()
+        weights /= weights.sum()
+        probs = weights.sum(0)
+        whole = Moments.of(weights.ravel(), *_in_lanes(mean, cov))
+        parts = _by_regime(
+            jnp.where(probs[None] > 0, weights / jnp.where(probs > 0, probs, 1)[None], 0), mean, cov
+        )
+        return Moments.of(probs, *parts)._replace(mean=whole.mean, cov=whole.cov)
+
+    def _seen(
+        self,
+        prior: Hypotheses,
+        past: Weights,
+        log_boost: Array,
+        last_share: Array,
+        log_weights: Array,
+        now: Now,
+    ) -> Moved:
+        count, (log, is_new, _) = len(log_weights), prior.weights
+        _, order, unit = prior.weights.times(past).in_rows(count)
+        favoured = Weights.of(jnp.ones_like(log)).scaled(log + jnp.where(is_new == 1, log_boost, 0))
+        prior = prior._replace(weights=favoured.only(order.ravel() <= 1))
+        moved = _seen(prior, log_weights, self.regimes.setting, now, False)
+        logs, is_detour = moved.log_weights[:, None] + moved.particles.log_probs, order == 1
+        ordinary, others = (
+            jax.nn.logsumexp(jnp.where(kind, logs, -jnp.inf)) for kind in (~is_detour, is_detour)
+        )
+        shift = jnp.where(jnp.isfinite(ordinary - others), ordinary - others, 0)
+        logs, log_boost = logs + jnp.where(is_detour, shift, 0), log_boost + shift
+        factors = Weights(jnp.where(is_detour, -log_boost, 0), order, unit)
+        share = jnp.where(is_detour, jnp.exp(logs - ordinary) * factors.probs(), 0).sum()
+        totals = jax.nn.logsumexp(logs, 1)
+        log_probs = jnp.where(logs > -jnp.inf, logs - totals[:, None], -jnp.inf)
+        shared = jnp.full(count, log_boost), jnp.full(count, share)
+        particles = Detours(moved.particles._replace(log_probs=log_probs), factors, *shared)
+        return Moved(particles, totals + (share - last_share), moved.status)
+
+
+def _is_weights(node: Any) -> bool:
+    return isinstance(node, Weights)
+
+
+def _only_zeros_move(node: Any) -> Any:
+    still = lax.stop_gradient(node)
+    return still._replace(unit=node.unit) if _is_weights(node) else still
 
 
 def _without_twins(tree: Any) -> Any:
@@ -124,20 +237,24 @@ def _seen(prior: Hypotheses, log_weights: Array, setting: Setting, now: Now, is_
     return Moved(Branches(log_probs, mean, cov), log_weights, status, True)
 
 
-def _read(flow: RegimeFlow, cloud: Cloud, ancestors: Array, now: Now) -> tuple[Moments, Array]:
-    log_probs, mean, cov = cloud.particles
-    logs = cloud.log_weights[:, None] + log_probs
-    # A regime that no particle can reach has the moments that it would have if all could.
-    shares = jax.nn.softmax(
-        jnp.where((logs > -jnp.inf).any(0, keepdims=True), logs, cloud.log_weights[:, None]), 0
+def _in_lanes(mean: Array, cov: Cov) -> tuple[Array, Array]:
+    mean, cov = jax.tree.map(
+        lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], len(leaf) * leaf.shape[-1]),
+        (mean, cov),
     )
+    return mean, cov.matrix()
 
+
+def _by_regime(shares: Array, mean: Array, cov: Cov) -> tuple[Array, Array]:
     def of_regime(shares: Array, mean: Array, cov: Cov) -> tuple[Array, Array]:
         mean, cov = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), (mean, cov))
         return Moments.of(shares, mean, cov.matrix())[1:3]
 
-    means, covs = jax.vmap(of_regime, -1, -1)(shares, mean, cov)
-    return Moments.of(jnp.exp(logs).sum(0), means, covs), cloud.effective_size
+    return jax.vmap(of_regime, -1, -1)(shares, mean, cov)
+
+
+def _read(flow: RegimeFlow | DetourFlow, cloud: Cloud, ancestors: Array, now: Now) -> tuple[Moments, Array]:
+    return flow.moments(cloud), cloud.effective_size
 
 
 def _series(problem: Problem, status: Array, method: Particle, key: Array) -> Series:

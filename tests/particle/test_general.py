@@ -8,6 +8,7 @@ from jax.scipy import stats
 from scipy.stats import norm
 
 import jaxinf as ji
+from jaxinf.particle.moments import moments_of
 from tests.particle.replicates import assert_scattered_around, over_keys, slope_of
 
 KEY = jax.random.key(0)
@@ -33,9 +34,14 @@ def forward_algorithm(p):
     return np.log(weights.sum())
 
 
-def test_the_score_of_discrete_states():
+def test_the_score_of_discrete_states_from_a_proposal():
+    def log_density(new, old, y):
+        return jnp.log(jnp.where(new == old, 0.7, 0.3))
+
+    method = ji.Particle(proposal=ji.Density(lambda key, on, y: flip(0.3, key, on), log_density))
+
     def log_likelihood(p, key):
-        return ji.log_likelihood(telegraph(p), YS, key=key)
+        return ji.log_likelihood(telegraph(p), YS, method=method, key=key)
 
     values, scores = over_keys(lambda key: jax.value_and_grad(log_likelihood)(POINT, key))()
     assert_scattered_around(values, forward_algorithm(POINT), 0.3)
@@ -59,6 +65,31 @@ def test_a_failure_gives_its_cause_and_its_step():
         lost.raise_if_failed()
     assert (undefined.status, undefined.failed_step) == (ji.Status.UNDEFINED_DENSITY, 1)
     assert run(np.full(4, 0.5)).raise_if_failed().failed_step == -1
+
+
+def test_a_start_is_differentiated_past_the_edges_of_a_transition():
+    walk = ji.Density(
+        lambda key, x: x + jax.random.uniform(key, minval=-1),
+        lambda new, x: stats.uniform.logpdf(new, x - 1, 2),
+    )
+
+    def later_mean(key, start):
+        model = ji.GeneralSSM(ji.Gaussian(start, 1.0), walk, ji.LinearGaussian(1.0, 1.0))
+        return ji.filter(model, np.full(2, np.nan), key=key).mean[1, 0]
+
+    slopes = over_keys(lambda key: jax.jvp(lambda start: later_mean(key, start), (0.5,), (1.0,))[1])()
+    assert_scattered_around(slopes, 1, 0.1)
+
+
+def test_a_runaway_particle_leaves_the_moments_their_digits():
+    mean, cov = jax.jit(moments_of)(np.float32([[1e20], [1], [2]]), np.float32([0, 0.5, 0.5]))
+    np.testing.assert_allclose([mean[0], cov[0, 0]], [1.5, 0.25])
+
+
+def test_memory_does_not_grow_with_particles_times_steps():
+    count, ys = 10**5, np.zeros(10**4, np.float32)
+    run = jax.jit(lambda ys: ji.filter(boxed(1.0), ys, method=ji.Particle(count), key=KEY))
+    assert run.lower(ys).compile().memory_analysis().temp_size_in_bytes < 200 * count
 
 
 def test_angles_are_averaged_across_the_cut():

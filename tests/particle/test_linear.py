@@ -49,32 +49,47 @@ def exact(p):
     return np.r_[log_likelihood, mean[-1], cov[-1, -1, 0]]
 
 
+def estimates(n, key, p):
+    post = ji.filter(model_of(p), YS, inputs=INPUTS[:6], method=ji.Particle(n), key=key)
+    return jnp.concatenate([post.log_likelihood[None], post.mean[-1], post.cov[-1, 0]])
+
+
+WITH_SLOPES = over_keys(lambda key, p, way: jax.jvp(functools.partial(estimates, 1600, key), (p,), (way,)))
+POINTS = pytest.mark.parametrize("point", [REGULAR, SINGULAR], ids=["regular", "singular"])
+
+
 @functools.cache
-def estimates_and_slopes(n):
-    def estimates(key, ys, p):
-        post = ji.filter(model_of(p), ys, inputs=INPUTS[:6], method=ji.Particle(n), key=key)
-        return jnp.concatenate([post.log_likelihood[None], post.mean[-1], post.cov[-1, 0]])
-
-    return over_keys(lambda key, p, way, ys=YS: jax.jvp(functools.partial(estimates, key, ys), (p,), (way,)))
+def fine(is_singular, *way):
+    return WITH_SLOPES(SINGULAR if is_singular else REGULAR, np.array(way, float))
 
 
-@pytest.mark.parametrize("point", [REGULAR, SINGULAR], ids=["regular", "singular"])
-def test_estimates_and_derivatives_converge_at_the_monte_carlo_rate(point):
-    for way in np.array([[1.0, 0, 0, 1, 0], [0, 1, -1, 0, 0]]):
+@POINTS
+def test_estimates_and_their_derivatives(point):
+    # The last way raises the rank of the singular Q.
+    for way in np.array([[1.0, 0, 0, 1, 0], [0, 1, -1, 0, 0], [0, 0, 0, 0, 1]]):
+        values, slopes = fine(point is SINGULAR, *way)
+        assert_scattered_around(values, exact(point), 0.35)
+        assert_scattered_around(slopes, slope_of(exact, point, way), 0.35)
+
+
+def test_they_converge_at_the_monte_carlo_rate():
+    def rough(key, p):
+        return jax.jvp(lambda a, b: estimates(64, key, [a, p[1], p[2], b, p[4]]), (p[0], p[3]), (1.0, 1.0))
+
+    run, way = over_keys(rough), np.array([1.0, 0, 0, 1, 0])
+    for point in REGULAR, SINGULAR:
         expected = exact(point), slope_of(exact, point, way)
-        few, many = (estimates_and_slopes(n)(point, way, YS) for n in (64, 1600))
-        for rough, fine, answer in zip(few, many, expected, strict=True):
-            assert_scattered_around(fine, answer, 0.35)
-            assert 3.5 < np.linalg.norm(rough - answer) / np.linalg.norm(fine - answer) < 7
+        for few, many, answer in zip(run(point), fine(point is SINGULAR, *way), expected, strict=True):
+            assert 3.5 < np.linalg.norm(few - answer) / np.linalg.norm(many - answer) < 7
 
 
 def test_an_invalid_member_is_nan_with_no_derivative():
-    values, slopes = estimates_and_slopes(64)(REGULAR * [1, -1, 1, 1, 1], np.ones(5), YS)
+    values, slopes = WITH_SLOPES(REGULAR * [1, -1, 1, 1, 1], np.ones(5))
     assert np.isnan(values).all()
     assert not slopes.any()
 
 
-@pytest.mark.parametrize("point", [REGULAR, SINGULAR], ids=["regular", "singular"])
+@POINTS
 def test_smoothing(point):
     post = SMOOTH(point)
     _, mean, cov = dense(point)

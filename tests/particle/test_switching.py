@@ -10,11 +10,11 @@ import jaxinf as ji
 from tests.particle.replicates import assert_scattered_around, over_keys, slope_of
 
 YS = np.array([0.3, -1.4, np.nan, 2.5, 2.2, 0.1])
-POINT = np.array([0.8, 0.9, 1.5])  # the chance of staying, a slope and a variance
+POINT = np.array([0.8, 0.9, 1.5, 0.4])  # the chance of staying, a slope, a variance, and that of leaving
 
 
 def parts(p, xp):
-    chain = xp.array([[p[0], 1 - p[0]], [0.4, 0.6]])
+    chain = xp.array([[p[0], 1 - p[0]], [p[3], 1 - p[3]]])
     return chain, xp.array([p[1], -0.5]), xp.array([0.0, p[2]]), xp.array([0.2, 0.5])
 
 
@@ -47,15 +47,16 @@ def enumerated(p):
 
 def test_estimates_and_their_derivatives_agree_with_enumeration():
     def estimates(key, p):
-        post = ji.filter(model_of(p), YS, method=ji.Particle(500, threshold=1), key=key)
+        post = ji.filter(model_of(p), YS, method=ji.Particle(2000, threshold=1), key=key)
         return jnp.stack([post.log_likelihood, post.probs[-1, 1], post.mean[-1, 0], post.cov[-1, 0, 0]])
 
     run = over_keys(lambda key, p, direction: jax.jvp(lambda p: estimates(key, p), (p,), (direction,)))
-    for direction in np.array([[1.0, 0, 0], [0, 1, 1]]):
-        values, slopes = run(POINT, direction)
-        assert_scattered_around(values, enumerated(POINT), 0.15)
-        assert_scattered_around(slopes, slope_of(enumerated, POINT, direction), 0.6)
-    values, slopes = run(POINT * [1, 1, -1], direction)
+    stuck = POINT * [1, 1, 1, 0]  # Its last derivative is in a probability of zero.
+    for point, direction in (POINT, [1.0, 0, 0, 0]), (POINT, [0, 1.0, 1, 0]), (stuck, [0, 0, 1.0, 1]):
+        values, slopes = run(point, direction := np.array(direction))
+        assert_scattered_around(values, enumerated(point), 0.15)
+        assert_scattered_around(slopes, slope_of(enumerated, point, direction), 0.6)
+    values, slopes = run(POINT * [1, 1, -1, 1], direction)
     assert np.isnan(values).all()
     assert not np.any(slopes)
 
