@@ -28,11 +28,16 @@ class Smoothed(NamedTuple):
 
 def run_backward(forward: Swept, schedule: Schedule) -> Swept:
     """Smooth. The outputs are the means, and Cov x[t] and Cov(x[t + 1], x[t]) are kept."""
+    return sweep(
+        SMOOTHING, schedule, None, at_the_end(forward), forward.outputs, forward.kept.rows, forward.kept
+    )
+
+
+def at_the_end(forward: Swept) -> tuple[Smoothed, Array]:
+    """The smoother's state and carry on entering the last step."""
     loadings, variances = forward.state.filtered
     last = Smoothed(Factor(identity_like(loadings), variances), jnp.zeros_like(loadings))
-    start = last, jnp.zeros_like(forward.carry.predicted)
-    recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    return sweep(recursion, schedule, None, start, forward.outputs, forward.kept.rows, forward.kept)
+    return last, jnp.zeros_like(forward.carry.predicted)
 
 
 def recalled(recall: Recall, innovation: Array, sources: Array) -> Array:
@@ -66,3 +71,6 @@ def _advance(
 
 def _unchanged(earlier: Smoothed, later: Smoothed) -> Array:
     return same_to_rounding(earlier.sources, later.sources)
+
+
+SMOOTHING = Recursion(_prepare, _advance, _unchanged, reverse=True)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.maths import select
+from jaxinf._core.parallel import Order
 from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Status
 from jaxinf.kalman import tangent_diffuse
@@ -24,22 +25,30 @@ _DIFFUSE_TWINS: dict[Task, Any] = {
 }
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def infer(task: Task, problem: Problem) -> Outcome:
-    """Do a task, differentiably to any order."""
-    return run(task, problem)
+def infer(task: Task, problem: Problem, method: Order = None) -> Outcome:
+    """Do a task, differentiably to any order. The twins are sequential under any method."""
+    return _infer(task, method, problem)
 
 
-def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Outcome, Outcome]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _infer(task: Task, method: Order, problem: Problem) -> Outcome:
+    return run(task, problem, method)
+
+
+def _infer_jvp(
+    task: Task, method: Order, primals: tuple[Problem], tangents: tuple[Problem]
+) -> tuple[Outcome, Outcome]:
     (problem,), (direction,) = primals, tangents
-    log_likelihood, status, gradient, _ = score = with_its_rule(functools.partial(infer, "score"), problem)
+    log_likelihood, status, gradient, _ = score = with_its_rule(
+        functools.partial(_infer, "score", method), problem
+    )
     change = _inner_product(gradient, _used_part(direction, problem, status))
     no_tangent: Any = np.zeros((), jax.dtypes.float0)
     if task == "likelihood":
         return Outcome(log_likelihood, status, None), Outcome(change, no_tangent, None)
 
     # A caller that differentiates only the likelihood, or only the moments, pays for only that.
-    outcome = score if task == "score" else with_its_rule(functools.partial(infer, task), problem)
+    outcome = score if task == "score" else with_its_rule(functools.partial(_infer, task, method), problem)
     guide = run("guide", lax.stop_gradient(problem)).values
 
     def twin(problem: Problem) -> Any:
@@ -59,7 +68,7 @@ def _infer_jvp(task: Task, primals: tuple[Problem], tangents: tuple[Problem]) ->
     return outcome, Outcome(change, no_tangent, jax.jvp(twin, (problem,), (direction,))[1], unmoved)
 
 
-infer.defjvp(_infer_jvp)
+_infer.defjvp(_infer_jvp)
 
 
 def _used_part(direction: Problem, problem: Problem, status: Array) -> Problem:

@@ -71,17 +71,29 @@ def run_forward(problem: Problem, observed: Array, keep: Keep, forecasts: bool, 
     Without `forecasts`, the moments after the last observed step mean nothing, and cannot overflow.
     With lanes, the initial mean has one for each series, and what the covariances depend on has a single one.
     """
-    initial, varies = problem.model.initial, any(map(is_varying, shaping_covariances(problem.model)))
-    flat = None if problem.flat is None else Flat(problem.flat, jnp.zeros_like(problem.flat))
-    spread = Spread(initial.cov, initial.cov.loadings, jax.tree.map(jnp.zeros_like, initial.cov), flat)
-    zeros = jnp.zeros((observed.shape[1], *initial.mean.shape[1:]), initial.mean.dtype)
-    running = Running(initial.mean, zeros, zeros, zeros, zeros)
-    parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
-    recursion = Recursion(*parts, _unchanged, fills=keep != "all")
+    keys = None if any(map(is_varying, shaping_covariances(problem.model))) else observed
+    start = first_spread(problem), running_from(problem.model.initial.mean, observed.shape[1])
     constant, moments = split_by_time(problem, None if forecasts else up_to_last(observed))
-    return sweep(
-        recursion, schedule, constant, (spread, running), (moments, observed), None if varies else observed
-    )
+    return sweep(filtering(keep), schedule, constant, start, (moments, observed), keys)
+
+
+def filtering(keep: Keep) -> Recursion:
+    """The filter's step."""
+    parts = functools.partial(_prepare, keep), functools.partial(_advance, keep)
+    return Recursion(*parts, _unchanged, fills=keep != "all")
+
+
+def first_spread(problem: Problem) -> Spread:
+    """The covariance recursion's state before the first step."""
+    cov = problem.model.initial.cov
+    flat = None if problem.flat is None else Flat(problem.flat, jnp.zeros_like(problem.flat))
+    return Spread(cov, cov.loadings, jax.tree.map(jnp.zeros_like, cov), flat)
+
+
+def running_from(mean: Array, sensors: int) -> Running:
+    """A predicted mean, with nothing summed yet."""
+    zeros = jnp.zeros((sensors, *mean.shape[1:]), mean.dtype)
+    return Running(mean, zeros, zeros, zeros, zeros)
 
 
 def contradicted(running: Running) -> Array:

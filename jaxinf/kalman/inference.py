@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxinf._core.parallel import Order
 from jaxinf._core.records import record
 from jaxinf._core.status import Result, Status
 from jaxinf.gaussian.flat import with_infinities
@@ -40,38 +41,44 @@ class GaussianSmoothed(Result):
 
 
 def filter(
-    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None, method: Order = None
 ) -> GaussianFiltered:
     """The Kalman filter. See `jaxinf.filter`."""
-    log_likelihood, status, (mean, cov), _ = _call("filter", model, observations, inputs, mask)
+    log_likelihood, status, (mean, cov), _ = _call("filter", model, observations, inputs, mask, method)
     return GaussianFiltered(mean, cov, log_likelihood, status)
 
 
 def smooth(
-    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None, method: Order = None
 ) -> GaussianSmoothed:
     """The Rauch-Tung-Striebel smoother. See `jaxinf.smooth`."""
-    log_likelihood, status, (mean, cov, lag_one_cov), _ = _call("smooth", model, observations, inputs, mask)
+    log_likelihood, status, (mean, cov, lag_one_cov), _ = _call(
+        "smooth", model, observations, inputs, mask, method
+    )
     return GaussianSmoothed(mean, cov, lag_one_cov, log_likelihood, status)
 
 
 def log_likelihood(
-    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None
+    model: LinearGaussianSSM, observations: Any, *, inputs: Any = None, mask: Any = None, method: Order = None
 ) -> Array:
     """log p(observations), in memory that does not grow with the state. See `jaxinf.log_likelihood`."""
-    return _call("likelihood", model, observations, inputs, mask).log_likelihood
+    return _call("likelihood", model, observations, inputs, mask, method).log_likelihood
 
 
-def _call(task: Task, model: LinearGaussianSSM, observations: Any, inputs: Any, mask: Any) -> Outcome:
-    return call(functools.partial(_infer, task), model, observations, inputs, mask)
+def _call(
+    task: Task, model: LinearGaussianSSM, observations: Any, inputs: Any, mask: Any, method: Order
+) -> Outcome:
+    return call(functools.partial(_infer, task, method), model, observations, inputs, mask)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _infer(task: Task, *arguments: Any) -> Outcome:
+def _infer(task: Task, method: Order, *arguments: Any) -> Outcome:
     model, observations, inputs, _ = posed(*arguments)
     initial, flat = resolved(model, inputs)
     model = LinearGaussianSSM(initial, model.transition, model.emission)
-    outcome = infer(task, Problem(model, observations, inputs, flat_loadings(flat, observations.dtype)))
+    outcome = infer(
+        task, Problem(model, observations, inputs, flat_loadings(flat, observations.dtype)), method
+    )
     return outcome if outcome.undetermined is None else _with_infinities(outcome, outcome.undetermined)
 
 

@@ -1,6 +1,7 @@
 """The linear-Gaussian state-space model, and the checks on its shapes and values."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -126,16 +127,17 @@ def mean_given(conditional: LinearGaussian, state: Array, inputs: Array | None) 
 
 
 def factorized(
-    model: LinearGaussianSSM, inputs: Array | None = None
+    model: LinearGaussianSSM, inputs: Array | None = None, at_once: bool = False
 ) -> tuple[LinearGaussianSSM, list[Check]]:
     """The model with a `Factor` in place of each covariance, and the checks on all of its values.
 
-    Its start is the Gaussian of `resolved`.
+    Its start is the Gaussian of `resolved`. Covariances that vary are taken in turn, or else `at_once`.
     """
     checks, start = start_checks(model), "initial.rest" if hasattr(model.initial, "rest") else "initial"
     model = LinearGaussianSSM(resolved(model, inputs)[0], model.transition, model.emission)
     constant = {name: part.cov for name, part in vars(model).items() if not is_varying(part.cov)}
     factors = dict(zip(constant, factorize_each(list(constant.values())), strict=True))
+    each = jax.vmap(factorize) if at_once else functools.partial(lax.map, factorize)
     parts = {}
     statuses = Status.INVALID_INITIAL, Status.INVALID_TRANSITION, Status.INVALID_EMISSION
     for (name, part), status in zip(vars(model).items(), statuses, strict=True):
@@ -144,7 +146,7 @@ def factorized(
             if field != "cov":
                 message = f"{label}.{field} has a NaN or infinite entry"
                 checks += [Check(jnp.isfinite(leaf), status, message) for leaf in jax.tree.leaves(parameter)]
-        factor, valid = factors[name] if name in factors else lax.map(factorize, part.cov.values)
+        factor, valid = factors[name] if name in factors else each(part.cov.values)
         checks.append(Check(valid, status, f"{label}.cov {NOT_A_COVARIANCE}"))
         parts[name] = dataclasses.replace(part, cov=factor if name in factors else TimeVarying(factor))
     return LinearGaussianSSM(**parts), checks

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
+from jaxinf._core.members import rarely
+from jaxinf._core.parallel import Order, block_of, in_order
 from jaxinf._core.status import first_failure
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES, Schedule
 from jaxinf.kalman.model import (
@@ -19,6 +21,7 @@ from jaxinf.kalman.model import (
     is_varying,
     shaping_covariances,
 )
+from jaxinf.kalman.parallel import perform_in_parallel
 from jaxinf.kalman.survey import may_be_faint
 from jaxinf.kalman.tasks import Outcome, Passes, Task, answered, expanded, is_faint, perform
 from jaxinf.linalg.matrix import SMALL
@@ -28,9 +31,32 @@ LARGE_TABLE_BYTES = 2**22
 FEWEST_KEPT_STEPS = 384
 
 
-def run(task: Task, problem: Problem) -> Outcome:
+def run(task: Task, problem: Problem, method: Order = None) -> Outcome:
     """Do a task. The result is not differentiable."""
+    steps, (n, m) = (
+        len(problem.observations),
+        (len(problem.model.initial.mean), problem.observations.shape[1]),
+    )
+    sequential = functools.partial(_sequentially, task)
+    if task == "guide":
+        return sequential(problem)
 
+    def parallel(problem: Problem) -> Outcome:
+        outcome, is_trusted = attempt_in_parallel(task, block_of(method, max(n, m)), problem)
+        return rarely(~is_trusted, lambda: sequential(problem), outcome)
+
+    return in_order(method, sequential, parallel, steps, max(n, m))(problem)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attempt_in_parallel(task: Task, block: int, problem: Problem) -> tuple[Outcome, Array]:
+    """A task's outcome, parallel in time, and whether it can stand for the sequential one."""
+    covs, status = _checked(problem, True)
+    outcome, is_trusted = perform_in_parallel(task, block, _with_covs(problem, covs), status)
+    return answered(task, outcome), is_trusted
+
+
+def _sequentially(task: Task, problem: Problem) -> Outcome:
     def plain(problem: Problem) -> Outcome:
         return _finished(task, _alone(task, Schedule(), problem))
 
@@ -95,10 +121,10 @@ def _batch_on_cpu(task: Task, batched: tuple[Problem, ...]) -> Function:
     return by_gaps
 
 
-@jax.jit
-def _checked(problem: Problem) -> tuple[list[Any], Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def _checked(problem: Problem, at_once: bool = False) -> tuple[list[Any], Array]:
     """The factors of the three covariances, and the status of the arguments."""
-    model, checks = factorized(problem.model)
+    model, checks = factorized(problem.model, at_once=at_once)
     status = first_failure(checks + data_checks(problem.observations, problem.inputs))
     return [part.cov for part in vars(model).values()], status
 

@@ -57,11 +57,23 @@ class Running(NamedTuple):
 
 def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
     """The gradient in each leaf of a problem, from its forward pass. A factor's is that of its covariance."""
-    parts = jax.tree.map(
+    constant, moments, start = posed_for_score(problem, forward)
+    xs, kept = (moments, forward.outputs), forward.kept
+    return gathered(problem, sweep(SCORING, schedule, constant, start, xs, kept.rows, kept))
+
+
+def _parts(problem: Problem) -> Any:
+    """The transition and the emission, with an array of the covariance's shape in place of each factor."""
+    return jax.tree.map(
         lambda p: p.loadings if isinstance(p, Factor) else p,
         (problem.model.transition, problem.model.emission),
         is_leaf=lambda p: isinstance(p, Factor),
     )
+
+
+def posed_for_score(problem: Problem, forward: Swept) -> tuple[Any, Moment, tuple[Curvature, Running]]:
+    """The constants, the moments and the start of `SCORING`."""
+    parts = _parts(problem)
     constant, moments = split_by_time(
         problem._replace(model=LinearGaussianSSM(problem.model.initial, *parts))
     )
@@ -73,17 +85,16 @@ def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
     zeros = map_parameters(
         lambda p: jnp.zeros(p.shape[: p.ndim - len(lanes)] + lanes, p.dtype), lambda _: None, parts
     )
-    start = Curvature(flat.loadings, *flat), Running(nothing, nothing, zeros, zeros)
-    recursion = Recursion(_prepare, _advance, _unchanged, reverse=True)
-    swept = sweep(
-        recursion, schedule, constant, start, (moments, forward.outputs), forward.kept.rows, forward.kept
-    )
+    return constant, moments, (Curvature(flat.loadings, *flat), Running(nothing, nothing, zeros, zeros))
 
+
+def gathered(problem: Problem, swept: Swept) -> Problem:
+    """The gradient, from a sweep of `SCORING`."""
     by_step, observations, inputs = swept.outputs
     transition, emission = map_parameters(
         lambda _, total, __: total,
         lambda values, _, stacked: TimeVarying(stacked[: len(values)]),
-        parts,
+        _parts(problem),
         swept.carry.totals,
         by_step,
     )
@@ -175,3 +186,6 @@ def _unchanged(earlier: Curvature, later: Curvature) -> Array:
     return ~jnp.any(
         moved | (jnp.abs(later.leverage - earlier.leverage) > outer(allowed, jnp.sqrt(later.variances)))
     )
+
+
+SCORING = Recursion(_prepare, _advance, _unchanged, reverse=True)

@@ -95,9 +95,13 @@ def is_wild(matrix: Array, errors: Array, deviations: Array) -> Array:
 def _largest_entries(matrix: Any) -> Array:
     if not is_varying(matrix):
         return jnp.abs(matrix)
-    # A loop, since a kernel cannot hold a long reduction.
-    start = jnp.zeros_like(matrix.values[0])
-    return lax.scan(lambda most, now: (jnp.maximum(most, jnp.abs(now)), None), start, matrix.values)[0]
+
+    def in_turn(values: Array) -> Array:
+        # A loop, since a kernel cannot hold a long reduction.
+        start = jnp.zeros_like(values[0])
+        return lax.scan(lambda most, now: (jnp.maximum(most, jnp.abs(now)), None), start, values)[0]
+
+    return lax.platform_dependent(matrix.values, cpu=in_turn, default=lambda values: jnp.abs(values).max(0))
 
 
 def _while_flat(step: Callable[[Array, Array, Any], Any], steps: int, loadings: Array, found: Any) -> Any:

@@ -56,7 +56,9 @@ def perform(task: Task, schedule: Schedule, problem: Problem, observed: Array, s
     if problem.flat is None or (task == "likelihood" and not careful):
         return _passes(task, schedule, problem, observed, status, None)
 
-    found, undetermined = in_one_lane(functools.partial(_surveyed, task), lanes, _matrices(problem), observed)
+    found, undetermined = in_one_lane(
+        functools.partial(surveyed, task), lanes, matrices_of(problem), observed
+    )
     # A source that nothing determines is left out, so the backward passes meet none.
     problem = problem._replace(flat=found.seen)
     if not careful:
@@ -90,16 +92,20 @@ def _refiltered(problem: Problem, observed: Array, found: Survey, usual: Any) ->
 
 def is_faint(problem: Problem, observed: Array) -> Array:
     """See `Survey.faint`."""
-    return _surveyed("score", _matrices(problem), observed)[0].faint
+    return surveyed("score", matrices_of(problem), observed)[0].faint
+
+
+def kept_for(task: Task) -> Keep:
+    """What a task's forward pass keeps."""
+    return "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
 
 
 def _passes(
     task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array, spends: Array | None
 ) -> Passes:
-    keep: Keep = "nothing" if task == "likelihood" else "moments" if task == "filter" else "all"
-    last = forward = run_forward(problem, observed, keep, task in ("filter", "smooth"), schedule)
+    last = forward = run_forward(problem, observed, kept_for(task), task in ("filter", "smooth"), schedule)
     log_likelihood = forward.carry.total.sum(0)
-    status = jnp.where(status == Status.SUCCESS.value, _verdict(forward, log_likelihood), status)
+    status = jnp.where(status == Status.SUCCESS.value, verdict(forward, log_likelihood), status)
 
     # Only the passes that keep something are bound by a capacity.
     values: Any = None
@@ -114,7 +120,7 @@ def _passes(
     return Passes(log_likelihood, status, values, forward.complete & last.complete)
 
 
-def _matrices(problem: Problem) -> Problem:
+def matrices_of(problem: Problem) -> Problem:
     """The problem without the values that a survey ignores, and that may have many lanes."""
     parts = (
         LinearGaussian(part.matrix, part.cov) for part in (problem.model.transition, problem.model.emission)
@@ -122,7 +128,7 @@ def _matrices(problem: Problem) -> Problem:
     return Problem(LinearGaussianSSM(None, *parts), None, None, problem.flat)  # type: ignore[arg-type]
 
 
-def _surveyed(task: Task, problem: Problem, observed: Array) -> tuple[Survey, Array | None]:
+def surveyed(task: Task, problem: Problem, observed: Array) -> tuple[Survey, Array | None]:
     """The survey, and the coordinates that are undetermined in the task's moments."""
     problem = problem._replace(observations=observed)
     found = survey(problem, observed, task not in ("likelihood", "score"))
@@ -158,7 +164,8 @@ def answered(task: Task, outcome: Outcome) -> Outcome:
     return Outcome(jnp.where(succeeded, log_likelihood, no_likelihood), status, values, undetermined)
 
 
-def _verdict(forward: Swept, log_likelihood: Array) -> Array:
+def verdict(forward: Swept, log_likelihood: Array) -> Array:
+    """The status that a forward pass has earned."""
     in_range = jnp.isfinite(forward.carry.scale).all(0) & jnp.isfinite(forward.state.filtered.diagonal()).all(
         0
     )

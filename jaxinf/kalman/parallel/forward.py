@@ -1,0 +1,191 @@
+"""The filter in lanes: first a block's covariances, which ignore the data, and then its means."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinf._core.loop import at, put
+from jaxinf._core.maths import divide_or_zero, select
+from jaxinf._core.sweep import Swept, Table
+from jaxinf.gaussian.algebra import Recall
+from jaxinf.kalman.forward import Keep, Plan, Running, Spread, filtering, first_spread, running_from
+from jaxinf.kalman.model import Moment, Problem, in_force, split_by_time, unless_padding, up_to_last
+from jaxinf.kalman.parallel.lanes import (
+    Affine,
+    Layout,
+    accumulated,
+    factors_differ,
+    in_time_order,
+    is_finite,
+    lane,
+    meets,
+    passed_on,
+    repeated,
+)
+from jaxinf.kalman.parallel.summaries import guessed_starts, responses
+from jaxinf.linalg.factor import Factor
+from jaxinf.linalg.matrix import apply, identity_like, padded, product
+
+# A lane whose seam is open starts again from where its neighbour ended. That soon closes it if the filter
+# forgets, and it costs far less than the sequential engine.
+MOST_ATTEMPTS = 8
+# The first correction of the means finds them, and the second removes the rounding errors of the first.
+CORRECTIONS = 2
+
+
+class Filtered(NamedTuple):
+    """A forward pass. What only a backward pass reads stays in blocks of lanes."""
+
+    swept: Swept
+    transfers: Array | None  # for each lane, how the predicted mean at its end depends on that at its start
+    is_trusted: Array
+
+
+def run_forward(problem: Problem, observed: Array, keep: Keep, forecasts: bool, layout: Layout) -> Filtered:
+    """`jaxinf.kalman.forward.run_forward`, parallel in time."""
+    matters = jnp.ones(len(observed), bool) if forecasts else up_to_last(observed)
+    constant, moments = split_by_time(problem, matters)
+    start = first_spread(problem), problem.model.initial.mean
+    block = functools.partial(_block, keep, constant)
+    (spread, mean), (sums, trusted, found) = lax.scan(block, start, layout.cut((moments, observed)))
+    outputs, kept, transfers = found if keep == "all" else layout.joined(found)
+    total, scale, contradiction = sums[0].sum(0), sums[1].max(0), sums[2].max(0)
+    running = Running(mean, total, jnp.zeros_like(total), scale, contradiction)
+    return Filtered(
+        Swept(spread, running, outputs, Table(kept, None), jnp.bool(True)), transfers, trusted.all()
+    )
+
+
+def _block(keep: Keep, constant: Any, start: tuple[Spread, Array], xs: Any) -> tuple[Any, Any]:
+    in_lanes = repeated(constant, xs[1].shape[-1])
+    ends, (plans, kept), closed = _covariances(keep, constant, start[0], xs)
+    transfers = _transfers(in_lanes, plans, xs[0])
+    starts, running, outputs = _means(keep, in_lanes, start[1], transfers, plans, xs)
+
+    # The terms of a predicted mean: what it carried in, and innovations, whose own may be far larger.
+    gains = jax.vmap(product)(jnp.abs(plans.update.gain), jnp.abs(plans.update.decorrelate)).max(0)
+    corrections = apply(gains, running.scale)
+    moved = apply(jnp.abs(in_force(in_lanes, at(xs[0], len(xs[1]) - 1))[0].matrix), corrections)
+    terms = jnp.abs(running.predicted) + apply(jnp.abs(transfers), jnp.abs(starts)) + corrections + moved
+    closed &= meets(starts[..., 1:], running.predicted[..., :-1], terms[..., :-1])
+
+    sums = (running.total - running.error).sum(-1), running.scale.max(-1), running.contradiction.max(-1)
+    found = (outputs, kept, transfers) if keep == "all" else in_time_order((outputs, kept, None))
+    return (ends, lane(running.predicted, -1)), (sums, closed, found)
+
+
+def _prepared(keep: Keep, constant: Any, start: Spread, xs: Any) -> tuple[Spread, tuple[Plan, Any]]:
+    """The covariance recursion along a stretch."""
+
+    def step(spread: Spread, now: Any) -> tuple[Spread, Any]:
+        spread, *found = filtering(keep).prepare(constant, spread, now, None)
+        return spread, tuple(found)
+
+    return lax.scan(step, start, xs)
+
+
+def _covariances(keep: Keep, constant: Any, first: Spread, xs: Any) -> tuple[Spread, Any, Array]:
+    """The state after a block, each step's plan and what it keeps, and whether the seams closed."""
+    lanes = xs[1].shape[-1]
+    run = functools.partial(_prepared, keep, repeated(constant, lanes), xs=xs)
+    shapes = jax.eval_shape(run, repeated(first._replace(flat=None), lanes))
+    unknown, empty = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    skipped, first, head = _while_flat(keep, constant, first, xs, empty)
+    flat, first = first.flat, first._replace(flat=None)
+    places = jnp.arange(lanes, dtype=jnp.int32)
+
+    def attempt(partial: Any) -> Any:
+        count, starts, *_ = partial
+        ends, tables = run(starts)
+        arrived = passed_on(first, ends)
+        differs = factors_differ(arrived.filtered, starts.filtered)
+        is_open = (differs | ~is_finite((arrived, starts))) & (places > skipped)
+        return count + 1, select(is_open, arrived, starts), is_open.any(), ends, tables
+
+    guess = guessed_starts(repeated(constant, lanes), first, skipped, xs)
+    _, starts, is_open, ends, (plans, kept) = lax.while_loop(
+        lambda partial: partial[2] & (partial[0] < MOST_ATTEMPTS),
+        attempt,
+        (jnp.int32(0), guess, jnp.bool(True), unknown, empty),
+    )
+    if keep == "all":
+        arrived = jnp.where(
+            places > skipped, passed_on(first, ends).filtered.variances, starts.filtered.variances
+        )
+        recall = _across_seam(at(kept.recall, 0), starts.filtered.variances, arrived)
+        kept = kept._replace(recall=put(kept.recall, 0, recall))
+    tables, last = (plans, kept), lane(ends, -1)
+    if flat is not None:
+        tables, last = select(places < skipped, head, tables), select(skipped == lanes, first, last)
+    return last._replace(flat=flat), tables, ~is_open
+
+
+def _across_seam(recall: Recall, assumed: Array, arrived: Array) -> Recall:
+    """A lane's first regression, for the sources that its neighbour ended with.
+
+    A source that is only rounding error may have any variance on either side, and a backward pass that took
+    one for the other would be wrong in the first digit.
+    """
+    fresh, (loadings, variances) = (assumed == 0) & (arrived != 0), recall.noise
+    ratios = jnp.where(assumed == 0, 1, divide_or_zero(jnp.sqrt(arrived), jnp.sqrt(assumed)))[:, None]
+    # The noise's leading sources are the recalled ones, so one without variance leaves its place free.
+    spare, own = (0, len(variances) - len(fresh)), np.eye(*loadings.shape[:2], dtype=loadings.dtype)
+    fresh, arrived = padded(fresh, spare), padded(arrived, spare)
+    noise = Factor(jnp.where(fresh, own[..., None], ratios * loadings), jnp.where(fresh, arrived, variances))
+    return Recall(ratios * recall.from_innovation, ratios * recall.from_posterior, noise)
+
+
+def _while_flat(keep: Keep, constant: Any, first: Spread, xs: Any, empty: Any) -> tuple[Array, Spread, Any]:
+    """Take lanes one by one while a source is flat. Returns their number, the next state and the tables."""
+    if first.flat is None:
+        return jnp.int32(0), first, None
+
+    def one_lane(partial: Any) -> Any:
+        index, spread, tables = partial
+        spread, own = _prepared(keep, constant, spread, lane(xs, index))
+        into_lane = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=-1)
+        return index + 1, spread, jax.tree.map(into_lane, tables, own)
+
+    return lax.while_loop(
+        lambda partial: (partial[0] < xs[1].shape[-1]) & jnp.any(partial[1].flat.state != 0),
+        one_lane,
+        (jnp.int32(0), first, empty),
+    )
+
+
+def _transfers(constant: Any, plans: Plan, moments: Moment) -> Array:
+    def step(response: Array, now: tuple[Plan, Moment]) -> tuple[Array, None]:
+        transition, emission = in_force(constant, now[1])
+        response = responses(now[0].update, emission.matrix, response)[1]
+        return unless_padding(now[1], product(transition.matrix, response)), None
+
+    return lax.scan(step, identity_like(in_force(constant, at(moments, 0))[0].matrix), (plans, moments))[0]
+
+
+def _means(
+    keep: Keep, constant: Any, first: Array, transfers: Array, plans: Plan, xs: Any
+) -> tuple[Array, Running, Any]:
+    """Each lane's first predicted mean, its last carry and its outputs.
+
+    The recursion is affine, so the gaps at the seams give every start's error. The scan then adds up errors
+    and not means, which may be far from the origin.
+    """
+
+    def run(starts: Array) -> tuple[Running, Any]:
+        def step(running: Running, now: Any) -> tuple[Running, Any]:
+            return filtering(keep).advance(constant, now[0], running, now[1])
+
+        return lax.scan(step, running_from(starts, xs[1].shape[1]), (plans, xs))
+
+    def correct(_: Array, starts: Array) -> Array:
+        ends = run(starts)[0].predicted
+        gaps = Affine(transfers, ends - jnp.roll(starts, -1, -1))
+        errors = passed_on(jnp.zeros_like(first), accumulated(Affine.then, gaps).offset)
+        return passed_on(first, ends + apply(transfers, errors))
+
+    starts = lax.fori_loop(0, CORRECTIONS, correct, repeated(first, xs[1].shape[-1]))
+    return starts, *run(starts)
