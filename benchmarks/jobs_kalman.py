@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     series: int | None = None
     shared: bool = False  # whether a batch has one set of parameters
     gaps: float = 0.0  # the fraction of steps that are missing
+    parallel: bool = False  # whether every contender must be parallel in time
 
     def data(self):
         """Parameters (mean, P, F, Q, H, R) of dense, stable models, and observations."""
@@ -56,30 +57,34 @@ def _symmetric_gradient(log_likelihood, parameters, ys):
 def ours(problem):
     import jaxinf as ji
 
+    method = ji.Parallel() if problem.parallel else None
+
     def run(parameters, ys):
         mean, p, f, q, h, r = parameters
         model = ji.LinearGaussianSSM(ji.Gaussian(mean, p), ji.LinearGaussian(f, q), ji.LinearGaussian(h, r))
         if problem.verb == "gradient":
-            return ji.log_likelihood(model, ys)
+            return ji.log_likelihood(model, ys, method=method)
         if problem.verb == THROUGH_SMOOTHER:
             return ji.smooth(model, ys).mean.sum()
-        posterior = getattr(ji, problem.verb)(model, ys)
+        posterior = getattr(ji, problem.verb)(model, ys, method=method)
         return posterior.mean, posterior.cov, posterior.log_likelihood
 
     return problem.in_jax(run)
 
 
 def dynamax(problem):
-    from dynamax.linear_gaussian_ssm import inference
+    from dynamax.linear_gaussian_ssm import inference, parallel_inference
+
+    verbs = parallel_inference if problem.parallel else inference
 
     def run(parameters, ys):
         model = inference.make_lgssm_params(*parameters)
         if problem.verb == THROUGH_SMOOTHER:
-            return inference.lgssm_smoother(model, ys).smoothed_means.sum()
+            return verbs.lgssm_smoother(model, ys).smoothed_means.sum()
         if problem.verb == "smooth":
-            posterior = inference.lgssm_smoother(model, ys)
+            posterior = verbs.lgssm_smoother(model, ys)
             return posterior.smoothed_means, posterior.smoothed_covariances, posterior.marginal_loglik
-        posterior = inference.lgssm_filter(model, ys)
+        posterior = verbs.lgssm_filter(model, ys)
         if problem.verb == "gradient":
             return posterior.marginal_loglik
         return posterior.filtered_means, posterior.filtered_covariances, posterior.marginal_loglik
@@ -128,10 +133,10 @@ def cuthbert(problem):
 
         times = jnp.arange(len(ys))
         method = kalman.build_filter(mean, root_p, dynamics, lambda t: (h, jnp.zeros(len(h)), root_r, ys[t]))
-        states = cuthbert.filter(method, times, method.init_prepare())
+        states = cuthbert.filter(method, times, method.init_prepare(), parallel=problem.parallel)
         log_likelihood = states.log_normalizing_constant[-1]
         if problem.verb == "smooth":
-            states = cuthbert.smoother(kalman.build_smoother(dynamics), states)
+            states = cuthbert.smoother(kalman.build_smoother(dynamics), states, parallel=problem.parallel)
         roots = states.chol_cov[1:]
         return states.mean[1:], roots @ roots.mT, log_likelihood
 
@@ -163,7 +168,7 @@ def job(problem, peers, target):
     else:
         name += f"{problem.series:,} × {problem.steps}, {'shared' if problem.shared else 'own'} parameters"
     return Job(
-        name + (", gaps" if problem.gaps else ""),
+        name + (", gaps" if problem.gaps else "") + (", parallel in time" if problem.parallel else ""),
         partial(ours, problem),
         {peer.__name__: partial(peer, problem) for peer in peers},
         target,
@@ -183,8 +188,10 @@ def jobs():
         yield job(Problem(verb, 4, 2, 200, series=1000), [dynamax], 6)
         yield job(Problem(verb, 4, 2, 200, series=1000, shared=True), [dynamax], 2)
         yield job(Problem(verb, 4, 1, 200, series=1000, shared=True, gaps=0.1), [simdkalman], 6)
+        yield job(Problem(verb, 4, 2, 100_000, parallel=True), [dynamax, cuthbert], 2)
     yield job(Problem("gradient", 4, 2, 10_000), [dynamax], 20)
     yield job(Problem("gradient", 4, 2, 200, series=1000), [dynamax], 8)
+    yield job(Problem("gradient", 4, 2, 100_000, parallel=True), [dynamax], 2)
     yield job(Problem(THROUGH_SMOOTHER, 4, 2, 2_000), [dynamax], None)
 
 
