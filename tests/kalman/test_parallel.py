@@ -62,7 +62,8 @@ def test_hard_cases_in_lanes_of_one_step(name, dtype):
     tolerance = 1e-8 if dtype == np.float64 else 2e-4
     assert_allclose(outcome.log_likelihood, log_likelihood, rtol=tolerance)
     with np.errstate(invalid="ignore"):  # of the gaps, on their way to many digits
-        assert_matches(moments(outcome), exact(model, ys), tolerance)
+        expected = {field: value.round(70) for field, value in exact(model, ys).items()}
+    assert_matches(moments(outcome), expected, tolerance)
 
 
 LONG = {
@@ -115,7 +116,7 @@ def test_everything_varies_and_the_start_is_diffuse(x64):
     assert_allclose(outcome.log_likelihood, reference(model, ys, inputs), rtol=1e-8)
     leaves, structure = jax.tree.flatten((model, ys, inputs))
     for i, gradient in list(enumerate(jax.tree.leaves(outcome.values[:3])))[2:]:
-        step = 1e-6 * rng.normal(size=gradient.shape)
+        step = 1e-4 * rng.normal(size=gradient.shape)
         moved = ([*leaves[:i], leaves[i] + sign * step, *leaves[i + 1 :]] for sign in (1, -1))
         above, below = (reference(*jax.tree.unflatten(structure, own)) for own in moved)
         assert_allclose(np.sum(gradient * step), (above - below) / 2, rtol=1e-5)

@@ -98,8 +98,8 @@ def run_score(problem: Problem, forward: Filtered, layout: Layout) -> tuple[Prob
     constant, nothing = repeated((constant, last), layout.lanes)
 
     def block(later: Adjoints, found: Any) -> tuple[Adjoints, Any]:
-        xs, kept, back = *found[:2], transposed(found[2])
-        recall = _recalled(kept)
+        xs, kept, transfers = found
+        back, recall = transposed(transfers), _recalled(kept)
 
         def run(start: Any) -> tuple[Swept, Adjoints]:
             ends = sweep(SCORING, Schedule(), constant, start, xs, None, Table(kept, None))

@@ -33,8 +33,6 @@ from jaxinf.linalg.matrix import apply, identity_like, padded, product
 # A lane whose seam is open starts again from where its neighbour ended. That soon closes it if the filter
 # forgets, and it costs far less than the sequential engine.
 MOST_ATTEMPTS = 8
-# The first correction of the means finds them, and the second removes the rounding errors of the first.
-CORRECTIONS = 2
 
 
 class Filtered(NamedTuple):
@@ -150,11 +148,10 @@ def _while_flat(keep: Keep, constant: Any, first: Spread, xs: Any, empty: Any) -
         into_lane = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=-1)
         return index + 1, spread, jax.tree.map(into_lane, tables, own)
 
-    return lax.while_loop(
-        lambda partial: (partial[0] < xs[1].shape[-1]) & jnp.any(partial[1].flat.state != 0),
-        one_lane,
-        (jnp.int32(0), first, empty),
-    )
+    def is_flat(partial: Any) -> Array:
+        return (partial[0] < xs[1].shape[-1]) & jnp.any(partial[1].flat.state != 0)
+
+    return lax.while_loop(is_flat, one_lane, (jnp.int32(0), first, empty))
 
 
 def _transfers(constant: Any, plans: Plan, moments: Moment) -> Array:
@@ -171,8 +168,8 @@ def _means(
 ) -> tuple[Array, Running, Any]:
     """Each lane's first predicted mean, its last carry and its outputs.
 
-    The recursion is affine, so the gaps at the seams give every start's error. The scan then adds up errors
-    and not means, which may be far from the origin.
+    The recursion is affine, so the gaps at the seams give every start's error. From zero that is the usual
+    scan. Done again, it adds up errors and not means, which may be far from the origin.
     """
 
     def run(starts: Array) -> tuple[Running, Any]:
@@ -187,5 +184,5 @@ def _means(
         errors = passed_on(jnp.zeros_like(first), accumulated(Affine.then, gaps).offset)
         return passed_on(first, ends + apply(transfers, errors))
 
-    starts = lax.fori_loop(0, CORRECTIONS, correct, repeated(first, xs[1].shape[-1]))
+    starts = lax.fori_loop(0, 2, correct, passed_on(first, jnp.zeros_like(transfers[0])))
     return starts, *run(starts)
