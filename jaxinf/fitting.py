@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxinf._core.placement import placed
 from jaxinf.engines import Families, family_of
 from jaxinf.families import classifier
 from jaxinf.learning import EM, Fit, Gradient, Parameterized, front, parameterized
@@ -13,6 +14,7 @@ from jaxinf.statespace import NonlinearSSM
 from jaxinf.statespace.learning import restored
 
 
+@placed
 def fit(
     model: Any,
     observations: Any,
@@ -78,6 +80,7 @@ def fit(
     return restored(result) if family.holds_functions else result
 
 
+@placed
 def initialize(
     model: Any,
     observations: Any,

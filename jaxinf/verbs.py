@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxinf._core.arguments import as_key
 from jaxinf._core.parallel import Order
+from jaxinf._core.placement import placed
 from jaxinf._core.sample import Sample
 from jaxinf.engines import Model, engine_of, family_of, verb
 from jaxinf.families import Expandable
@@ -41,6 +42,7 @@ def filter(
     method: Any = ...,
     key: Array | None = ...,
 ) -> Any: ...
+@placed
 def filter(
     model: Model,
     observations: Any,
@@ -96,6 +98,7 @@ def smooth(
     method: Any = ...,
     key: Array | None = ...,
 ) -> Any: ...
+@placed
 def smooth(
     model: Model,
     observations: Any,
@@ -137,6 +140,7 @@ def smooth(
     return verb("smooth", model, method, inputs, key)(model, observations, mask=mask, **options)
 
 
+@placed
 def log_likelihood(
     model: Model,
     observations: Any,
@@ -178,6 +182,7 @@ def _summed(model: Model, data: Sequences, method: Any, key: Array | None) -> Ar
         own = None if key is None else jax.random.fold_in(as_key(key), index)
         return log_likelihood(model, series, inputs=inputs, method=method, key=own)
 
+    data.expect_one_device("only the exact likelihood of an HMM or a LinearGaussianSSM is summed there")
     if not data.has_precision:
         data = data.by_coordinate(data.dtype_with(model))
     counts = [len(group.observations) for group in data.groups]
@@ -195,6 +200,7 @@ def _summed(model: Model, data: Sequences, method: Any, key: Array | None) -> Ar
     return total
 
 
+@placed
 def decode(
     model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
 ) -> HMMPath:
@@ -216,6 +222,7 @@ def decode(
     return verb("decode", model, method, inputs)(model, observations, mask=mask)
 
 
+@placed
 def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sample:
     """Simulate states and observations.
 
@@ -234,6 +241,7 @@ def sample(key: Array, model: Model, steps: int, *, inputs: Any = None) -> Sampl
     return verb("sample", model, None, inputs)(key, model, steps)
 
 
+@placed
 def forecast(
     model: Model,
     observations: Any,
@@ -258,6 +266,7 @@ def forecast(
     return verb("forecast", model, method, inputs, key)(model, observations, steps, mask=mask)
 
 
+@placed
 def sample_posterior(
     key: Array,
     model: Model,
@@ -281,6 +290,7 @@ def sample_posterior(
     return verb("sample_posterior", model, method, inputs)(key, model, observations, draws, mask=mask)
 
 
+@placed
 def innovations(
     model: Model, observations: Any, *, inputs: Any = None, mask: Any = None, method: Any = None
 ) -> Any:
@@ -293,6 +303,7 @@ def innovations(
     return verb("innovations", model, method, inputs)(model, observations, mask=mask)
 
 
+@placed
 def begin(model: Model, *, lag: int = 0, method: Any = None, key: Array | None = None) -> Any:
     """The belief about the first state, before anything is observed. `update` and `predict` carry it on.
 
@@ -304,6 +315,7 @@ def begin(model: Model, *, lag: int = 0, method: Any = None, key: Array | None =
     return verb("begin", model, method, None, key)(model, lag=lag)
 
 
+@placed
 def update(model: Model, belief: Any, observation: Any, *, inputs: Any = None, mask: Any = None) -> Any:
     """The belief after one observation of the present state. Its `log_likelihood` is a running total.
 
@@ -317,6 +329,7 @@ def update(model: Model, belief: Any, observation: Any, *, inputs: Any = None, m
     )
 
 
+@placed
 def predict(model: Model, belief: Any, *, inputs: Any = None) -> Any:
     """The belief one step later, before that step is observed.
 

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from jaxinf._core.devices import may_be_partitioned
+
 try:
     from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined]
 except ImportError:  # JAX 0.10
@@ -30,6 +32,8 @@ def one_kernel(function: Function) -> Function:
     # empty arrays are not passed, the barrier keeps constants from being folded in, and each is touched.
     def call(*args: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
+        if may_be_partitioned(leaves):  # a kernel cannot communicate
+            return function(*args)
 
         @jax.jit
         def kernel(passed: list[Any]) -> Any:
@@ -99,6 +103,8 @@ def tuned(
 
     @custom_vmap
     def by_platform(*args: Any) -> Any:
+        if may_be_partitioned(args):  # a loop over members or blocks would gather them
+            return plain(*args)
         return lax.platform_dependent(*args, cpu=cpu, default=plain)
 
     @by_platform.def_vmap

@@ -48,6 +48,11 @@ class Emission(abc.ABC):
     # Cleanly divided, discrete values give probabilities near zero, which EM is slow to leave.
     blur: ClassVar[float] = 0.0
 
+    @property
+    def statistics_add(self) -> bool:
+        """Whether `statistics` are sums over the rows, and not the rows themselves."""
+        return True
+
     def as_arrays(self, dtype: np.dtype) -> Self:
         """The same family, with every field an array of the given dtype."""
         record: Any = self

@@ -103,6 +103,10 @@ class Custom(Emission):
             {n: Pattern.free(Kind.REAL, x.shape) for n, x in leaves if jnp.issubdtype(x.dtype, jnp.floating)}
         )
 
+    @property
+    def statistics_add(self) -> bool:
+        return False
+
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> tuple[Array, Array]:
         return observations, jnp.where(jnp.isnan(observations).all(1, keepdims=True), 0, weights)
 

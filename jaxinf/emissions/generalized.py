@@ -66,6 +66,10 @@ class _Generalized(Regression):
     def moments_at(self, inputs: Array) -> tuple[Array, Array] | None:
         return self._family(self._predictors(inputs[None]).reshape(self.biases.shape)).moments()
 
+    @property
+    def statistics_add(self) -> bool:
+        return False
+
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> tuple[Array, Array, Array]:
         values, inputs = self.parted(observations)
         return values.T, jnp.where(jnp.isnan(inputs), 0, inputs), weights.T

@@ -143,6 +143,10 @@ class Mixture(Emission):
         joint, shift = self._joint(observations, rules)
         return jnp.where(jnp.isnan(observations).all(1, keepdims=True), 0, jnp.log(joint.sum(2)) + shift)
 
+    @property
+    def statistics_add(self) -> bool:
+        return bool(self.components.statistics_add)
+
     def statistics(self, observations: Array, weights: Array, rules: Rules) -> tuple[Array, Any]:
         joint = self._joint(observations, rules)[0]
         weights = jnp.where(jnp.isnan(observations).all(1, keepdims=True), 0, weights)

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinf._core.devices import AnyMesh, everywhere, joined, replicated
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.records import record, static
 from jaxinf.graph import schur
+from jaxinf.graph.dealing import deal_for
 from jaxinf.graph.jacobian import Jacobian, by_kind
 from jaxinf.graph.marginal_priors import columns_by_kind
 from jaxinf.graph.stacks import take
@@ -55,6 +57,14 @@ class Elimination:
     kinds: tuple[Kind, ...] = static()
     priors: tuple[PriorBlocks, ...] = ()
     splits_priors: bool = static(default=False)
+    # On a mesh, links between the same variables are added up before they are sent: where each goes.
+    merged: tuple[Array, ...] = ()
+    link_count: int = static(default=0)
+
+    @property
+    def mesh(self) -> AnyMesh | None:
+        """The mesh that the sightings are spread over, if any."""
+        return None if self.sightings is None else self.sightings.mesh
 
     @property
     def is_exact(self) -> bool:
@@ -73,9 +83,14 @@ class Elimination:
         diagonal = jnp.concatenate([self._with_identity(diagonals[kind.name]) for kind in self._kept])
         links, couplings = [jnp.zeros((0, *diagonal.shape[1:]), extra.dtype)], []
         for kinds, blocks in zip(jacobian.slots, jacobian.blocks, strict=True):
-            joined, seen = _pairs(kinds, self.landmarks)
-            links += [contract(self._padded(blocks[a]), self._padded(blocks[b])) for a, b in joined]
+            linked, seen = _pairs(kinds, self.landmarks)
+            links += [contract(self._padded(blocks[a]), self._padded(blocks[b])) for a, b in linked]
             couplings += [contract(blocks[b], self._padded(blocks[a])) for a, b in seen]
+        if self.merged:
+            total = jnp.zeros((self.link_count, *diagonal.shape[1:]), extra.dtype)
+            for places, part in zip(self.merged, links[1:], strict=True):
+                total = total.at[places].add(part, mode="promise_in_bounds")
+            links = [everywhere(total, self.mesh)]
         off_diagonal = jnp.concatenate(links)
         off_diagonal = off_diagonal if self.edges is None else take(off_diagonal, self.edges)
         for own, (_, matrix) in zip(self.priors, jacobian.priors, strict=True):
@@ -83,12 +98,14 @@ class Elimination:
                 off_diagonal = jnp.concatenate([off_diagonal, self._links_of(own, matrix)])
         eliminated = None
         if self.sightings is not None and self.landmarks is not None:
-            eliminated = self.sightings.eliminate(diagonals[self.landmarks], jnp.concatenate(couplings))
+            eliminated = self.sightings.eliminate(diagonals[self.landmarks], joined(couplings, self.mesh))
             diagonal, fill = self.sightings.complement(eliminated, diagonal)
             off_diagonal = jnp.concatenate([off_diagonal, fill])
         if self.plan is None:
-            return Factored(inverse_root(diagonal), eliminated)
-        return Factored(sparse.factorize(self.plan, diagonal, off_diagonal), eliminated)
+            return Factored(replicated(inverse_root, self.mesh)(diagonal), eliminated)
+        return Factored(
+            replicated(sparse.factorize, self.mesh)(self.plan, diagonal, off_diagonal), eliminated
+        )
 
     def solve(self, factored: Factored, b: Vector) -> Vector:
         """The factored matrix's inverse times b."""
@@ -119,7 +136,9 @@ class Elimination:
             else jacobian.totals(lambda stack, block: times(block.mT, residuals[stack]), 1)
         )[self.landmarks]
         identity = jnp.eye(units.shape[1], dtype=units.dtype)[None]
-        inverse = inverse_root(blocks * units[:, None] * units[:, :, None] + damping * identity)
+        inverse = replicated(inverse_root, self.mesh)(
+            blocks * units[:, None] * units[:, :, None] + damping * identity
+        )
         step = -times(inverse.mT, times(inverse, gradient * units)) * units
         return ravel(
             jax.tree.map(jnp.zeros_like, scales) | {self.landmarks: jnp.where(jnp.isfinite(step), step, 0)}
@@ -202,16 +221,29 @@ def _prior_pairs(variables: dict[str, np.ndarray], offsets: dict[str, int]) -> t
 
 
 @functools.lru_cache(CACHED_STRUCTURES)
-def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -> Elimination:
-    """Analyse a structure."""
+def elimination_for(
+    topology: Topology, landmarks: str | None, is_exact: bool, mesh: AnyMesh | None = None
+) -> Elimination:
+    """Analyse a structure. On a mesh its factors are in the order of `deal_for`."""
     offsets, count = topology.offsets(without=landmarks)
     links, seen = [np.zeros((2, 0), np.int32)], []
-    for slots in topology.slots:
+    devices = 1 if mesh is None else mesh.size
+    deals = [None] * len(topology.slots) if mesh is None else deal_for(topology, landmarks, devices)
+    for slots, deal in zip(topology.slots, deals, strict=True):
         nodes = [offsets.get(kind, 0) + indices for kind, indices in slots]
-        joined, sighted = _pairs(tuple(kind for kind, _ in slots), landmarks)
-        links += [np.stack([nodes[a], nodes[b]]) for a, b in joined]
-        seen += [np.stack([nodes[a], nodes[b]]) for a, b in sighted]
-    ends = np.concatenate(links, axis=1)
+        nodes = nodes if deal is None else [own[deal.order] for own in nodes]
+        linked, sighted = _pairs(tuple(kind for kind, _ in slots), landmarks)
+        links += [np.stack([nodes[a], nodes[b]]) for a, b in linked]
+        real = [] if deal is None else [deal.is_real]
+        seen += [
+            np.stack([nodes[a], nodes[b], *real]).reshape(2 + len(real), devices, -1) for a, b in sighted
+        ]
+    ends, merged = np.concatenate(links, axis=1), []
+    if mesh is not None and ends.size:
+        ends, places = np.unique(ends, axis=1, return_inverse=True)
+        merged = np.split(
+            places.ravel().astype(np.int32), np.cumsum([own.shape[1] for own in links[1:-1]], dtype=int)
+        )
     is_edge = ends[0] != ends[1]
     ends, sightings, plan = ends[:, is_edge], None, None
     priors = []
@@ -220,8 +252,8 @@ def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -
         priors.append(PriorBlocks(prior.variables, pairs))  # type: ignore[arg-type]
         ends = np.concatenate([ends, joined_ends], axis=1)
     if landmarks is not None:
-        viewers, targets = np.concatenate(seen, axis=1)
-        sightings, fill = schur.analyze(viewers, targets, with_fill=is_exact)
+        viewers, targets, *real = np.concatenate(seen, axis=2).reshape(len(seen[0]), -1)
+        sightings, fill = schur.analyze(viewers, targets, is_exact, mesh, real[0] > 0 if real else None)
         ends = np.concatenate([ends, fill], axis=1)
     kinds = tuple(topology.kinds.values())
     if is_exact:
@@ -238,4 +270,6 @@ def elimination_for(topology: Topology, landmarks: str | None, is_exact: bool) -
         kinds,
         to_device(tuple(priors)),
         splits_priors(topology, landmarks),
+        to_device(tuple(merged)),
+        len(is_edge) if merged else 0,
     )

@@ -264,11 +264,15 @@ def term_of(factor: Description, shape: tuple[int, int], dtype: np.dtype) -> tup
     )
     if factor.mask is None:
         return own, checks
-    whitener = own.whitener or Whitener(jnp.ones((1, 1), dtype), None, False)
-    masked = where_rows(factor.mask, whitener, 0)
     # If every factor is off, the one that stands in for the others may hold anything too.
     checks = [check._replace(holds=check.holds | ~jnp.any(factor.mask)) for check in checks]
-    return dataclasses.replace(own, whitener=masked), checks
+    return masked(own, factor.mask, dtype), checks
+
+
+def masked(term: Term, mask: Array, dtype: np.dtype) -> Term:
+    """The term, with no weight on the factors at which the mask is false."""
+    whitener = term.whitener or Whitener(jnp.ones((1, 1), dtype), None, False)
+    return dataclasses.replace(term, whitener=where_rows(mask, whitener, 0))
 
 
 def _by_block(loss: Any) -> Any:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core.devices import AnyMesh, everywhere
 from jaxinf._core.maths import einsum, sqrt_or_zero
 from jaxinf._core.records import record, static
 from jaxinf.graph.formulation import Residuals
@@ -107,6 +108,7 @@ class Jacobian:
     priors: list[tuple[Array | None, Array]]  # `Priors.columns`, and matrices of shape (N, k, columns)
     slots: tuple[tuple[str, ...], ...] = static()  # the kind of each block
     kinds: tuple[Kind, ...] = static()
+    mesh: AnyMesh | None = static(default=None)
 
     @classmethod
     def of(cls, problem: Problem, blocks: Blocks) -> "Jacobian":
@@ -121,6 +123,7 @@ class Jacobian:
             [(priors.columns(function.kinds), own[0] if own else priors.root) for priors, own in pairs],
             tuple(stack.kinds for stack in stacks),
             function.kinds,
+            problem.mesh,
         )
 
     @property
@@ -163,7 +166,7 @@ class Jacobian:
         for stack, own in enumerate(self.by_stack()):
             for kind, indices, block in own:
                 sums[kind] = sums[kind].at[indices].add(part(stack, block), mode="promise_in_bounds")
-        return sums
+        return everywhere(sums, self.mesh)
 
     def scaled(self, units: Vector) -> "Jacobian":
         """J diag(units)."""
@@ -172,7 +175,7 @@ class Jacobian:
             [block * take(factors[kind], i)[:, None] for kind, i, block in own] for own in self.by_stack()
         ]
         priors = [(columns, matrix * _at(units, columns)[:, None]) for columns, matrix in self.priors]
-        return Jacobian(blocks, self.indices, priors, self.slots, self.kinds)
+        return Jacobian(blocks, self.indices, priors, self.slots, self.kinds, self.mesh)
 
     def by_stack(self) -> list[list[tuple[str, Array, Array]]]:
         """The kind, indices and block of each variable of each stack."""

@@ -6,12 +6,13 @@ block of W: a landmark with one viewer, such as a camera.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.devices import AnyMesh, everywhere, in_rows, on_each_device, replicated, summed
 from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record, static
@@ -40,18 +41,24 @@ class Sightings:
     targets: Array  # (rounds, groups): the block of the fill that each group adds to, or a spare one
     seers: Array  # the viewers that see anything; their diagonal blocks come last in the fill
     fill_count: int = static()
+    mesh: AnyMesh | None = static(default=None)  # each device has a run of the sightings, and of the rounds
 
     def eliminate(self, diagonal: Array, coupling: Array) -> Eliminated:
         """Factor the landmarks' blocks V, given W."""
-        inverse = inverse_root(diagonal)
-        return Eliminated(inverse, contract(take(inverse, self.landmarks).mT, coupling))
+        inverse = replicated(inverse_root, self.mesh)(diagonal)
+        return Eliminated(inverse, contract(take(inverse, self._ends[1]).mT, coupling))
 
     def complement(self, eliminated: Eliminated, diagonal: Array) -> tuple[Array, Array]:
         """The diagonal blocks of U − YᵀY, given those of U; and the off-diagonal blocks of −YᵀY."""
-        y, size = eliminated.coupling, diagonal.shape[-1]
-        fill = jnp.zeros((self.fill_count + len(self.seers) + 1, size, size), y.dtype)
-        rows = jnp.concatenate([y, jnp.zeros_like(y[:1])])
-        fill = tuned(_subtract_by_round, one_kernel(_subtract_by_group))(fill, rows, self.pairs, self.targets)
+        size, given = diagonal.shape[-1], (eliminated.coupling, self.pairs, self.targets)
+
+        def fill_of(y: Array, pairs: Array, targets: Array) -> Array:
+            fill = jnp.zeros((self.fill_count + len(self.seers) + 1, size, size), y.dtype)
+            rows = jnp.concatenate([y, jnp.zeros_like(y[:1])])
+            return tuned(_subtract_by_round, one_kernel(_subtract_by_group))(fill, rows, pairs, targets)
+
+        mesh = self.mesh
+        fill = fill_of(*given) if mesh is None else summed(on_each_device(fill_of, mesh, *given), mesh)
         own = fill[self.fill_count : -1]
         return diagonal.at[self.seers].add(own), fill[: self.fill_count]
 
@@ -59,14 +66,16 @@ class Sightings:
         self, eliminated: Eliminated, kept: Array, landmarks: Array, solve_reduced: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
         """Both parts of H⁻¹b, given both parts of b."""
-        inverse, y = eliminated
+        (inverse, y), (viewers, seen) = eliminated, self._ends
         whitened = times(inverse, landmarks)
-        reduced = kept.at[self.viewers].add(
-            -times(y.mT, take(whitened, self.landmarks)), mode="promise_in_bounds"
-        )
-        kept = solve_reduced(reduced)
-        rest = whitened.at[self.landmarks].add(-times(y, take(kept, self.viewers)), mode="promise_in_bounds")
-        return kept, times(inverse.mT, rest)
+        reduced = kept.at[viewers].add(-times(y.mT, take(whitened, seen)), mode="promise_in_bounds")
+        kept = replicated(solve_reduced, self.mesh)(reduced)
+        rest = whitened.at[seen].add(-times(y, take(kept, viewers)), mode="promise_in_bounds")
+        return kept, times(inverse.mT, everywhere(rest, self.mesh))
+
+    @property
+    def _ends(self) -> tuple[Array, Array]:
+        return in_rows((self.viewers, self.landmarks), self.mesh)
 
 
 def _subtract_by_round(fill: Array, rows: Array, pairs: Array, targets: Array) -> Array:
@@ -102,42 +111,61 @@ def pair_count(landmarks: np.ndarray) -> int:
     return int(np.sum(counts * (counts - 1) // 2))
 
 
-def analyze(viewers: np.ndarray, landmarks: np.ndarray, with_fill: bool) -> tuple[Sightings, np.ndarray]:
-    """The sightings, and the (2, blocks) pairs of viewers that the elimination joins, if they are wanted."""
-    span = int(viewers.max()) + 1
+def analyze(
+    viewers: np.ndarray,
+    landmarks: np.ndarray,
+    with_fill: bool,
+    mesh: AnyMesh | None = None,
+    is_real: Any = None,
+) -> tuple[Sightings, np.ndarray]:
+    """The sightings, and the (2, blocks) pairs of viewers that the elimination joins, if they are wanted.
+
+    On a mesh, all the sightings of a landmark lie in one device's run, and those not `is_real` are padding.
+    """
+    span, devices = int(viewers.max()) + 1, 1 if mesh is None else mesh.size
+    run, each = len(viewers) // devices, np.arange(len(viewers), dtype=np.int32)
+    each = each if is_real is None else each[is_real]
     # Without fill only the sightings by one viewer meet, so each (landmark, viewer) is a landmark of its own.
     owners = (
         landmarks
         if with_fill
         else np.unique(landmarks.astype(np.int64) * span + viewers, return_inverse=True)[1]
     )
-    if (count := pair_count(owners)) > MOST_PAIRS:
+    if (count := pair_count(owners[each])) > MOST_PAIRS:
         raise ValueError(
             f"the Schur complement has {count:,} pairs of observations, over the limit of {MOST_PAIRS:,}: "
             "use linear_solver=Schur(reduced=ConjugateGradients())"
         )
-    first, second = _meetings(viewers, owners)
+    first, second = _meetings(viewers, owners, each)
     # A block on the diagonal needs both orders of a pair, and each sighting with itself.
-    is_own, each = viewers[first] == viewers[second], np.arange(len(viewers), dtype=np.int32)
+    is_own = viewers[first] == viewers[second]
     first, second = (
         np.concatenate([first, second[is_own], each]),
         np.concatenate([second, first[is_own], each]),
     )
     keys = viewers[first].astype(np.int64) * span + viewers[second]
     keys[viewers[first] == viewers[second]] += span**2
+    if devices > 1:
+        keys += (first // run).astype(np.int64) * 2 * span**2
+        first, second = first % run, second % run
     order = np.argsort(keys, kind="stable")
-    blocks, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    # A share is one device's part of one block.
+    shares, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    homes, shares = np.divmod(shares, 2 * span**2)
+    blocks, block_of = np.unique(shares, return_inverse=True)
 
     # Padding to whole groups wastes half a group for each block, and a group costs about two pairs.
     width = int(np.clip(2 ** np.round(np.log2(4 * sizes.mean()) / 2), 1, LARGEST_GROUP))
     groups = -(-sizes // width)
-    per_round = min(PAIRS_AT_A_TIME // width, int(groups.sum()))
-    rounds = -(-int(groups.sum()) // per_round)
-    places = np.arange(len(order)) + np.repeat((np.cumsum(groups) - groups) * width - starts, sizes)
-    pairs = np.full((2, rounds * per_round * width), len(viewers), np.uint32)
+    loads = np.bincount(homes, groups, devices).astype(np.int64)
+    per_round = min(PAIRS_AT_A_TIME // width, int(loads.max()))
+    spare = -(-int(loads.max()) // per_round) * per_round - loads
+    rounds, skipped = int((loads + spare).sum()) // per_round, (np.cumsum(spare) - spare)[homes]
+    places = np.arange(len(order)) + np.repeat((np.cumsum(groups) - groups + skipped) * width - starts, sizes)
+    pairs = np.full((2, rounds * per_round * width), run, np.uint32)
     pairs[:, places] = first[order], second[order]
     targets = np.full(rounds * per_round, len(blocks), np.uint32)
-    targets[: groups.sum()] = np.repeat(np.arange(len(blocks)), groups)
+    targets[np.arange(groups.sum()) + np.repeat(skipped, groups)] = np.repeat(block_of, groups)
 
     fill, seers = blocks[blocks < span**2], (blocks[blocks >= span**2] % span).astype(np.int32)
     tables = (
@@ -145,12 +173,13 @@ def analyze(viewers: np.ndarray, landmarks: np.ndarray, with_fill: bool) -> tupl
         targets.reshape(rounds, per_round),
         seers,
     )
-    return Sightings(viewers, landmarks, *tables, len(fill)), np.stack(np.divmod(fill, span)).astype(np.int32)  # type: ignore[arg-type]
+    sightings = Sightings(viewers, landmarks, *tables, len(fill), mesh)  # type: ignore[arg-type]
+    return sightings, np.stack(np.divmod(fill, span)).astype(np.int32)
 
 
-def _meetings(viewers: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of sightings with one owner, the one with the lesser viewer first."""
-    order = np.lexsort((viewers, owners)).astype(np.int32)
+def _meetings(viewers: np.ndarray, owners: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair of these sightings with one owner, the one with the lesser viewer first."""
+    order = among[np.lexsort((viewers[among], owners[among]))]
     ranks = np.arange(len(order))
     later = np.searchsorted(owners[order], owners[order], side="right") - ranks - 1
     first = np.repeat(ranks, later)

@@ -4,10 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.devices import is_sharded
+from jaxinf._core.placement import placed
 from jaxinf._core.status import Check
+from jaxinf.graph.dealing import deals_on_device, spread
 from jaxinf.graph.first_estimates import FirstEstimateSolver
 from jaxinf.graph.formulation import Residuals, run
 from jaxinf.graph.marginal_priors import has_first_estimates
@@ -21,6 +25,7 @@ from jaxinf.nonlinear.solve import Options, Solution, checked_options, iteration
 from jaxinf.nonlinear.steps import StepRule
 
 
+@placed
 def solve(
     graph: Graph,
     values: Mapping[str, Any],
@@ -31,6 +36,7 @@ def solve(
     max_iterations: int | Array | None = None,
     history: bool = False,
     allow_disconnected: bool = False,
+    mesh: Any = None,
 ) -> Solution:
     """Find a local minimum of `graph.cost`, starting from `values`.
 
@@ -52,6 +58,8 @@ def solve(
         history: Whether to record the cost, damping and step size of each iteration.
         allow_disconnected: Whether to accept variables that nothing ties to the rest. If not, `ValueError`
             names them.
+        mesh: A `jax.sharding.Mesh` to spread the observations of landmarks over, for `Schur`. By default,
+            that of any sharded data.
 
     Example:
         >>> import jaxinf as ji
@@ -65,20 +73,31 @@ def solve(
     topology, stacks = topology_of(graph, values)
     if not allow_disconnected:
         topology.expect_connected()
-    solver = solver_for(linear_solver, topology, has_first_estimates(graph))
+    solver = solver_for(linear_solver, topology, has_first_estimates(graph), mesh)
+    elimination, deals = getattr(solver, "elimination", None), None
+    if elimination is not None and getattr(elimination, "mesh", None) is not None:
+        deals = deals_on_device(topology, elimination.landmarks, mesh.size)
+    elif isinstance(mesh, jax.sharding.Mesh) or any(map(is_sharded, jax.tree.leaves(graph))):
+        raise ValueError(
+            "only the observations of landmarks can be spread over a mesh: use linear_solver=Schur(), or"
+            " solve on one device"
+        )
     if isinstance(solver, FirstEstimateSolver) and getattr(method, "geodesic", False):
         raise ValueError(
             "geodesic=True needs the residuals' own Jacobian, and this graph has first-estimate Jacobians: "
             "use another method, or marginalize with first_estimates=False"
         )
     options = checked_options(Objective(), method, solver, tolerance, max_iterations, False, history)
-    return run(_solve, graph, topology, stacks, (options, topology.roles))
+    return run(_solve, graph, topology, stacks, (options, topology.roles, deals))
 
 
 def _solve(
-    problem: Problem, start: Array, checks: list[Check], values: Any, given: tuple[Options, Any]
+    problem: Problem, start: Array, checks: list[Check], values: Any, given: tuple[Any, ...]
 ) -> tuple[Solution, Array]:
-    solution = solve_graph(problem, start, checks, values, *given)
+    options, roles, deals = given
+    if deals is not None:
+        problem = spread(problem, deals, options.linear_solver.elimination.mesh)
+    solution = solve_graph(problem, start, checks, values, options, roles)
     return solution, solution.status
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxinf._core.devices import AnyMesh
 from jaxinf._core.records import record, static
 from jaxinf.graph.dense import DenseElimination
 from jaxinf.graph.elimination import elimination_for, splits_priors
@@ -37,12 +38,17 @@ class Schur:
     reduced: Any = SparseCholesky()
 
 
-def solver_for(choice: Any, topology: Topology, has_first_estimates: bool = False) -> LinearSolver:
-    """The solver that `linear_solver=` names, or for None the one that suits the structure."""
+def solver_for(
+    choice: Any, topology: Topology, has_first_estimates: bool = False, mesh: AnyMesh | None = None
+) -> LinearSolver:
+    """The solver that `linear_solver=` names, or for None the one that suits the structure.
+
+    Only `Schur` can use a mesh.
+    """
     if isinstance(choice, Dense):
         return _dense_with_first_estimates(choice, topology) if has_first_estimates else choice
     if choice is None:
-        choice = Schur() if _suits_schur(topology) else SparseCholesky()
+        choice = Schur() if _suits_schur(topology, mesh is not None) else SparseCholesky()
     landmarks, reduced = None, choice
     if isinstance(choice, Schur):
         candidates, reduced = _landmark_kinds(topology), choice.reduced
@@ -57,15 +63,16 @@ def solver_for(choice: Any, topology: Topology, has_first_estimates: bool = Fals
             f"linear_solver is {choice!r}: expected SparseCholesky(), Schur(), ConjugateGradients() or "
             "Dense()"
         )
+    mesh = None if landmarks is None else mesh
     has_gauge, solver = (
         bool(topology.loose_parts),
         FirstEstimateSolver if has_first_estimates else GraphSolver,
     )
     if isinstance(reduced, SparseCholesky):
-        return solver(elimination_for(topology, landmarks, True), has_gauge, None)
+        return solver(elimination_for(topology, landmarks, True, mesh), has_gauge, None)
     if reduced.preconditioner is not None:
         raise ValueError("a graph is preconditioned by its diagonal blocks: leave out preconditioner=")
-    return solver(elimination_for(topology, landmarks, False), has_gauge, reduced.max_iterations)
+    return solver(elimination_for(topology, landmarks, False, mesh), has_gauge, reduced.max_iterations)
 
 
 def _dense_with_first_estimates(choice: Dense, topology: Topology) -> LinearSolver:
@@ -90,7 +97,7 @@ def _landmark_kinds(topology: Topology) -> list[str]:
     return sorted(names, key=lambda name: -topology.kinds[name].length)
 
 
-def _suits_schur(topology: Topology) -> bool:
+def _suits_schur(topology: Topology, is_on_a_mesh: bool) -> bool:
     for name in _landmark_kinds(topology)[:1]:
         if splits_priors(topology, name):
             return False
@@ -98,5 +105,5 @@ def _suits_schur(topology: Topology) -> bool:
             [indices for slots in topology.slots for kind, indices in slots if kind == name]
         )
         is_majority = topology.kinds[name].length > topology.offsets(without=name)[1]
-        return is_majority and pair_count(seen) <= MOST_PAIRS_FOR_EACH_SIGHTING * len(seen)
+        return is_majority and (is_on_a_mesh or pair_count(seen) <= MOST_PAIRS_FOR_EACH_SIGHTING * len(seen))
     return False

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core.devices import row_at
 from jaxinf._core.maths import constant_unless
 from jaxinf._core.records import record, static
 from jaxinf._core.traced import Traced
@@ -49,7 +50,7 @@ def take(tree: Any, indices: Any) -> Any:
 
 def stood_in(rows: Any, mask: Array | None) -> Array:
     """The rows, with one that counts in place of each masked one. In reverse mode, 0 times NaN is NaN."""
-    return rows if mask is None else where_rows(mask, rows, jnp.asarray(rows)[jnp.argmax(mask)][None])
+    return rows if mask is None else where_rows(mask, rows, row_at(jnp.asarray(rows), jnp.argmax(mask))[None])
 
 
 def where_rows(condition: Array, if_true: Any, if_false: Any) -> Any:

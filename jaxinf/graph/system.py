@@ -21,7 +21,6 @@ from jaxinf.graph.jacobian import Blocks, Jacobian, column_norms, linearize
 from jaxinf.graph.stiffness import Stiffness, without_rounding
 from jaxinf.linalg.conjugate_gradients import Ending, Iterate, Operator
 from jaxinf.linalg.qr import length, safe_length
-from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.iterative import FORCING, IterativeSolver, OperatorSystem, iteration_limit, scaled
 from jaxinf.nonlinear.problem import Problem, Vector
 from jaxinf.nonlinear.steps import LevenbergMarquardt
@@ -89,7 +88,7 @@ class GraphSolver(IterativeSolver):
         residuals, stiffness = without_rounding(
             residuals, jacobian, norms, state.trial, checks_links=self.elimination.landmarks is None
         )
-        norm = safe_length(ravel(residuals))
+        norm = safe_length(problem.joined(residuals))
         gradient = jacobian.pull([divide_or_zero(residual, norm) for residual in residuals])
         moved = state.system.moved(problem, state.trial, norm, norms, gradient)
         return dataclasses.replace(moved, blocks=blocks, stiff=stiffness)
@@ -201,7 +200,7 @@ class GraphSystem(OperatorSystem):
             return slope, multiple**2 * (self.reducible**2 - self.damping * jnp.sum(self.solution**2))
         moving = jnp.where(self.norms > 0, divide_or_zero(step, self.norm), 0)
         # XLA would fuse a sum of squares with the products before it, into something five times slower.
-        change = ravel(self.jacobian.push(moving))
+        change = self.context.problem.joined(self.jacobian.push(moving))
         return slope, einsum("i,i->", change, change)
 
     def first_radius(self, rule: Any, start_size: Array) -> Array:

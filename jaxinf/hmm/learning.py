@@ -36,6 +36,7 @@ class HMMFamily(Family):
     order: Order = None
 
     em_gets_caught = True
+    runs_on_a_mesh = True
 
     def for_data(self, model: HMM, data: Sequences) -> Family:
         if not isinstance(model.initial, Stationary):
@@ -94,14 +95,16 @@ class HMMFamily(Family):
         return super().shaped_prior(model, name, prior, dtype)
 
     def has_em(self, problem: Problem) -> bool:
-        return True
+        return problem.data.mesh is None or problem.model.emission.statistics_add
 
     def em_step(self, problem: Problem, model: HMM) -> Step:
         found = step(model, problem.data, _rules(problem), self.order)
         return found._replace(objective=found.objective + problem.log_prior(model), next=found.next[0])
 
     def stirred(self, problem: Problem, model: HMM) -> tuple[HMM, Array]:
-        return stirred(model, problem.data, _rules(problem))
+        return problem.data.sampled(
+            lambda part, own, rules: stirred(own, part, rules), model, _rules(problem)
+        )
 
     def variational(self, problem: Problem) -> Variational:
         rules = _rules(problem)
@@ -122,7 +125,10 @@ class HMMFamily(Family):
         return Variational(advance((problem.model, {})).next, advance, finish)
 
     def initialized(self, problem: Problem, key: Array) -> HMM:
-        return initialized(problem.model, problem.data, _rules(problem)._replace(priors={}), key)
+        rules = _rules(problem)._replace(priors={})
+        return problem.data.sampled(
+            lambda part, own, *rest: initialized(own, part, *rest), problem.model, rules, key
+        )
 
 
 def _rules(problem: Problem) -> Rules:

@@ -19,7 +19,7 @@ from jaxinf.gaussian import TimeVarying
 from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.hmm.forward_backward import smoothed
 from jaxinf.hmm.learning_lanes import FEWEST_SEQUENCES, MOST_STATES, side_by_side
-from jaxinf.hmm.model import HMM, initial_of
+from jaxinf.hmm.model import HMM, initial_of, states_of
 from jaxinf.hmm.schedule import in_groups
 from jaxinf.hmm.transitions import Matrix, Transition, as_operator
 from jaxinf.learning.family import Step
@@ -72,17 +72,62 @@ def learns(rules: Rules) -> bool:
 
 def step(model: HMM, data: Sequences, rules: Rules, order: Order = None) -> Step:
     """The log-likelihood, or its expectation under the posteriors, and the next (model, posteriors)."""
+    if data.mesh is not None:
+        return _step_on_a_mesh(model, data, rules, order)
+    return maximized(model, *_expectations(model, data, rules, order), rules)
+
+
+def _expectations(
+    model: HMM, data: Sequences, rules: Rules, order: Order
+) -> tuple[Array, Counts, Array, Array]:
+    """The value, the counts, the rows and each row's weights."""
     rows, of_emission, parameters = all_rows(data), rules.under("emission"), chain_parameters(model)
     expected = {name: probs * jnp.exp(log_gaps(probs, rules, name)) for name, probs in parameters.items()}
     log = model.emission.expected(rows, of_emission)
     value, counts, weights = _posterior(with_parameters(model, expected, LogLikelihoods()), log, data, order)
-    return maximized(model, value, counts, rows, weights, rules)
+    return value, counts, rows, weights
+
+
+def _step_on_a_mesh(model: HMM, data: Sequences, rules: Rules, order: Order) -> Step:
+    """Which states are unvisited shows only in the sums. If any is, they are taken again without it."""
+    of_emission = rules.under("emission")
+    if not model.emission.statistics_add:
+        data.expect_one_device("this emission's M-step reads every observation")
+
+    def of_part(
+        part: Sequences, model: HMM, rules: Rules, left_out: Array
+    ) -> tuple[Array, Counts, Array, Any]:
+        value, counts, rows, weights = _expectations(model, part, rules, order)
+        statistics = _statistics(model.emission, rows, weights, left_out, rules.under("emission"))
+        return value, counts, _visits(weights), statistics
+
+    sums = jax.jit(lambda left_out: data.added(of_part, model, rules, left_out))
+
+    def attempt(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        _, left_out, _ = state
+        found = sums(left_out)
+        unvisited = is_negligible(found[2]) | left_out
+        return (unvisited & ~left_out & (found[2] > 0)).any(), unvisited, found
+
+    none = jnp.zeros(states_of(model), bool)
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(sums, none))
+    _, unvisited, found = lax.while_loop(lambda state: state[0], attempt, (jnp.bool(True), none, blank))
+    value, counts, _, statistics = found
+    return _with_chain(
+        model, value, counts, _fitted(model.emission, statistics, unvisited, of_emission), rules
+    )
 
 
 def maximized(model: HMM, value: Array, counts: Counts, rows: Array, weights: Array, rules: Rules) -> Step:
     """The M-step of `step`, after an E-step that found this value, these counts and each row's weights."""
-    parameters = chain_parameters(model)
-    emission, unvisited, collapsed = fitted_emission(model.emission, rows, weights, rules.under("emission"))
+    fitted = fitted_emission(model.emission, rows, weights, rules.under("emission"))
+    return _with_chain(model, value, counts, fitted, rules)
+
+
+def _with_chain(
+    model: HMM, value: Array, counts: Counts, found: tuple[Fitted, Array, Array], rules: Rules
+) -> Step:
+    parameters, (emission, unvisited, collapsed) = chain_parameters(model), found
     if isinstance(model.initial, Stationary) and not rules.patterns["transition"].is_fixed:
         counts = with_stationary_start(counts, model, rules)
     counts = counts._replace(transition=jnp.where(unvisited[:, None], 0, counts.transition))
@@ -100,12 +145,22 @@ def fitted_emission(
 ) -> tuple[Fitted, Array, Array]:
     """An emission's M-step, and for each state whether it is unvisited and whether it has collapsed."""
     # What such a state would learn rests on weights that say only which outlier is the nearest.
-    unvisited = is_negligible(einsum("t,tk->k", jnp.ones_like(weights[:, 0]), weights))
-    fitted = Fitted(emission, {})
-    if learns(rules):
-        fitted = emission.fitted(
-            emission.statistics(rows, jnp.where(unvisited[None], 0, weights), rules), rules
-        )
+    unvisited = is_negligible(_visits(weights))
+    return _fitted(emission, _statistics(emission, rows, weights, unvisited, rules), unvisited, rules)
+
+
+def _visits(weights: Float[Array, "row state"]) -> Float[Array, " state"]:
+    return einsum("t,tk->k", jnp.ones_like(weights[:, 0]), weights)
+
+
+def _statistics(emission: Emission, rows: Array, weights: Array, unvisited: Array, rules: Rules) -> Any:
+    return emission.statistics(rows, jnp.where(unvisited[None], 0, weights), rules) if learns(rules) else None
+
+
+def _fitted(
+    emission: Emission, statistics: Any, unvisited: Array, rules: Rules
+) -> tuple[Fitted, Array, Array]:
+    fitted = emission.fitted(statistics, rules) if learns(rules) else Fitted(emission, {})
     collapsed = jnp.zeros_like(unvisited) if fitted.collapsed is None else fitted.collapsed
     return fitted, unvisited, collapsed.reshape(len(unvisited), -1).any(1)
 

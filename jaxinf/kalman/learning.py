@@ -38,6 +38,7 @@ class LinearGaussianFamily(Family):
 
     starts_differ: bool = False  # whether the first observations are known to vary in every direction
     em_crawls = True
+    runs_on_a_mesh = True
 
     def for_data(self, model: LinearGaussianSSM, data: Sequences) -> Family:
         return LinearGaussianFamily(starts_are_known_to_differ(data))

@@ -30,7 +30,7 @@ from jaxinf.learning.family import Problem
 from jaxinf.learning.moments import Moments, moments_of
 from jaxinf.learning.names import part
 from jaxinf.learning.regression import inverse_root
-from jaxinf.learning.sequences import Group
+from jaxinf.learning.sequences import Group, Sequences
 
 Widened = Callable[..., Any]
 ROUNDING_MARGIN = 32
@@ -54,29 +54,43 @@ def expectations(
     # centred, and an initial covariance is often far from its next value.
     learnt = [name for name, pattern in problem.patterns.items() if not pattern.is_fixed]
     smooths = any(name.endswith(".matrix") for name in learnt) or (is_plain and "initial.cov" in learnt)
-    value, moments = problem.data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain))
 
-    def by_score() -> tuple[Array, dict[str, Moments]]:
+    def smoothed(data: Sequences, model: Any) -> Any:
+        return data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain))
+
+    def score_of(data: Sequences, model: Any) -> tuple[Array, Any]:
         def log_likelihood(model: LinearGaussianSSM, *sequence: Any) -> Array:
             model, observations, inputs = widen(model, *sequence)
             return inference.log_likelihood(model, observations, inputs=inputs)
 
         def total(model: LinearGaussianSSM) -> Array:
-            return problem.data.total(lambda group: group.map(lambda *one: log_likelihood(model, *one)))
+            return data.total(lambda group: group.map(lambda *one: log_likelihood(model, *one)))
 
-        value, score = jax.value_and_grad(total)(model)
+        return jax.value_and_grad(total)(model)
+
+    def by_score(moments: dict[str, Moments], value: Array, score: Any) -> tuple[Array, dict[str, Moments]]:
         return value, {name: _with_noise_from(score, model, name, found) for name, found in moments.items()}
 
+    def partial_gaps(data: Sequences) -> Array:
+        gaps = [jnp.isnan(group.observations) for group in data.groups]
+        found = jnp.stack([(missing.any(2) & ~missing.all(2)).any() for missing in gaps]).any()
+        return found.astype(data.groups[0].observations.dtype)
+
     if not (smooths and is_plain):
-        return by_score()
-    value, sizes = value
-    gaps = [jnp.isnan(group.observations) for group in problem.data.groups]
+        moments, scored = problem.data.added(lambda *own: (smoothed(*own)[1], score_of(*own)), model)
+        return by_score(moments, *scored)
+    ((value, sizes), moments), gaps = problem.data.added(
+        lambda *own: (smoothed(*own), partial_gaps(own[0])), model
+    )
     doubts = dict.fromkeys(moments, jnp.bool(False))
     for name, found in moments.items():
         if not all(pattern.is_fixed for pattern in problem.patterns.under(name).values()):
             doubts[name] = ~_keeps_digits(regression_of(model, name), found, sizes[name])
-    doubts["emission"] |= jnp.stack([(missing.any(2) & ~missing.all(2)).any() for missing in gaps]).any()
-    value, scored = rarely(jnp.stack(list(doubts.values())).any(), by_score, (value, moments))
+    doubts["emission"] |= gaps > 0
+    is_doubtful = jnp.stack(list(doubts.values())).any()
+    value, scored = rarely(
+        is_doubtful, lambda: by_score(moments, *problem.data.added(score_of, model)), (value, moments)
+    )
     return value, {name: select(doubts[name], scored[name], found) for name, found in moments.items()}
 
 

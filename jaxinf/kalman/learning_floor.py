@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core.devices import everywhere
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
@@ -74,7 +75,10 @@ def whole(model: Any) -> Any:
 
 def _starts_differ(data: Sequences, xp: Any) -> Any:
     """Whether the first observations vary in every direction, so that no mean can match them all in one."""
-    firsts = xp.concatenate([xp.asarray(group.observations)[:, 0] for group in data.groups])
+    if data.mesh is None:
+        firsts = xp.concatenate([xp.asarray(group.observations)[:, 0] for group in data.groups])
+    else:
+        firsts = xp.asarray(_firsts(data))
     firsts = firsts.reshape(len(firsts), -1)
     if len(firsts) <= firsts.shape[1]:
         return False
@@ -86,10 +90,18 @@ def _starts_differ(data: Sequences, xp: Any) -> Any:
     return values[-1] > np.finfo(firsts.dtype).eps ** 0.75 * values[0]
 
 
+@jax.jit
+def _firsts(data: Sequences) -> Array:
+    """The first observation of each sequence, on every device of their mesh."""
+    assert data.mesh is not None
+    return jnp.concatenate(everywhere([group.observations[:, 0] for group in data.groups], data.mesh))
+
+
 def starts_are_known_to_differ(data: Sequences) -> bool:
     """Whether that shows outside jit. The fit is then compiled without a floor."""
     is_traced = any(isinstance(group.observations, jax.core.Tracer) for group in data.groups)
-    return len(data) > 1 and not is_traced and bool(_starts_differ(data, np))
+    with jax.ensure_compile_time_eval():
+        return len(data) > 1 and not is_traced and bool(_starts_differ(data, np))
 
 
 def _may_have_pole(problem: Problem) -> bool:

@@ -14,7 +14,7 @@ from jaxinf.learning.built import underlying
 from jaxinf.learning.coordinates import Coordinates
 from jaxinf.learning.family import Problem
 from jaxinf.learning.line_search import limited
-from jaxinf.learning.sequences import Group
+from jaxinf.learning.sequences import Group, Sequences
 from jaxinf.learning.survey import Point, Shape
 from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.minibatch import Optimizer, shuffled
@@ -38,7 +38,17 @@ class Objective:
         return self.problem.log_likelihood(model) + self.problem.log_prior(model)
 
     def __call__(self, centre: Array, step: Array) -> Point:
-        return Point(step, *jax.value_and_grad(self.value, 1)(centre, step))
+        if self.problem.data.mesh is None:
+            return Point(step, *jax.value_and_grad(self.value, 1)(centre, step))
+
+        def of_part(data: Sequences, problem: Problem, centre: Array, step: Array) -> tuple[Array, Array]:
+            own = Objective(dataclasses.replace(problem, data=data))
+            return jax.value_and_grad(lambda step: own.problem.log_likelihood(own.model(centre, step)))(step)
+
+        # Differentiated on each device, the value and the gradient need one reduction between them.
+        rest = dataclasses.replace(self.problem, data=Sequences.of(()))
+        prior = jax.value_and_grad(lambda step: self.problem.log_prior(self.model(centre, step)))(step)
+        return Point(step, *map(jnp.add, self.problem.data.added(of_part, rest, centre, step), prior))
 
 
 class Descent(NamedTuple):

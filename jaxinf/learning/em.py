@@ -38,8 +38,9 @@ class EM(Method):
 
     def run(self, problem: Problem, key: Any, progress: bool) -> Fit:
         if not problem.family.has_em(problem):
+            where = "" if problem.data.mesh is None else " on a mesh"
             raise ValueError(
-                "this model has no EM step for what is to be learnt: use method=jaxinf.Gradient()"
+                f"this model has no EM step for what is to be learnt{where}: use method=jaxinf.Gradient()"
             )
         learns = not all(pattern.is_fixed for pattern in problem.patterns.values())
         if not (learns and problem.family.em_crawls and self.finds_poles):

@@ -64,6 +64,8 @@ class Family(abc.ABC):
     em_gets_caught = False
     # Whether a model holds a user's functions. Its likelihood and checks then take a `Parameterized` too.
     holds_functions = False
+    # Whether it reads the data only through `Sequences.total` and the like, so that a mesh gathers none.
+    runs_on_a_mesh = False
 
     @abc.abstractmethod
     def prepared(self, model: Any, data: Sequences, dtype: np.dtype) -> Any:
@@ -85,6 +87,11 @@ class Family(abc.ABC):
         """What a method asks of the values, beyond `checks`."""
         return []
 
+    def expect_usable(self, data: Sequences) -> None:
+        """Raise `ValueError` if the sequences are on a mesh, from which a fit would gather them."""
+        if not self.runs_on_a_mesh:
+            data.expect_one_device("only an HMM or a LinearGaussianSSM can be fitted there")
+
     def for_data(self, model: Any, data: Sequences) -> "Family":
         """The family to compile for these data, which may know more about them. This runs outside jit."""
         return self
@@ -95,7 +102,7 @@ class Family(abc.ABC):
 
     def total_log_likelihood(self, model: Any, data: Sequences) -> Array:
         """Of all the sequences."""
-        return data.total(lambda group: group.map(lambda *one: self.log_likelihood(model, *one)))
+        return data.total(lambda group, own: group.map(lambda *one: self.log_likelihood(own, *one)), model)
 
     def has_em(self, problem: Problem) -> bool:
         """Whether `em_step` can learn all that the problem asks for."""

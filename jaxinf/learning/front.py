@@ -156,6 +156,7 @@ def _initialize(problem: Problem, key: Array, shapes: Any) -> tuple[Any, Array]:
 
 def log_likelihood(family: Family, model: Any, data: Sequences) -> Array:
     """The log-likelihood of several sequences."""
+    family.expect_usable(data)
     dtype = data.dtype_with(model)
     problem = Problem(family, family.prepared(model, data, dtype), data.by_coordinate(dtype), Patterns(), {})
     value, status = _log_likelihood(problem)

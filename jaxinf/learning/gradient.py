@@ -73,6 +73,7 @@ class Gradient(Method):
             )
         if self.batch_size is None:
             return None if optimizer is None else Descender(objective, optimizer)
+        objective.problem.data.expect_one_device("batch_size draws sequences from all of them")
         if key is None:
             raise ValueError("batch_size needs a key, such as key=jax.random.key(0)")
         optimizer = optax.adam(0.05) if optimizer is None else optimizer

@@ -209,6 +209,7 @@ def _with_function(build: Callable[[Any], Any], given: Problem) -> tuple[BuiltPr
             own = family.family_of(model)
         except ValueError as error:
             raise ValueError(f"build must return a sequence model, but the {error}") from None
+        own.expect_usable(given.data)
         if own.holds_functions:
             # They may close over the parameters, and so are built wherever they are used.
             found.update(family=own, shapes=None)

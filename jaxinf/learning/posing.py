@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxinf._core.devices import on_each_device
 from jaxinf._core.status import Check
 from jaxinf.learning.constraints import constrained
 from jaxinf.learning.family import Family, Problem
@@ -18,6 +20,7 @@ def posed(
     family: Family, model: Any, data: Sequences, constraints: tuple[Any, Any, Any], prior: Any
 ) -> Problem:
     """The problem, given (fixed, free, tied). This runs outside jit, and refuses a wrong shape."""
+    family.expect_usable(data)
     dtype = data.dtype_with(model)
     model = family.prepared(model, data, dtype)
     patterns = constrained(family.patterns(model), *constraints)
@@ -65,13 +68,27 @@ def by_sequence(problem: Problem, checks_of: Callable[..., list[Check]]) -> list
     for group in problem.data.groups:
         own: list[Check] = []
 
-        def holds(*sequence: Any, own: list[Check] = own) -> list[Any]:
-            own[:] = checks_of(problem.model, *sequence)
+        def holds(model: Any, *sequence: Any, own: list[Check] = own) -> list[Any]:
+            own[:] = checks_of(model, *sequence)
             return [check.holds for check in own]
 
-        for value, check in zip(group.map(holds), own, strict=True):
+        mesh = problem.data.mesh
+        if mesh is None:
+            values = group.map(partial(holds, problem.model))
+        else:
+            values = on_each_device(
+                lambda part, model: _in_all(part.map(partial(holds, model))),
+                mesh,
+                group,
+                shared=(problem.model,),
+            )
+        for value, check in zip(values, own, strict=True):
             found.append(check._replace(holds=value.all(0)))
     return found
+
+
+def _in_all(values: list[Any]) -> list[Any]:
+    return [value.all(0) for value in values]
 
 
 def given_shapes(given: Any, problem: Problem) -> tuple[tuple[str, tuple[int, ...]], ...]:

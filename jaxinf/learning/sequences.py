@@ -8,9 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf._core.arguments import as_array, as_mask, expect_shape, float_dtype, float_size
+from jaxinf._core.arguments import as_array, as_float, as_mask, expect_shape, float_dtype, float_size
+from jaxinf._core.devices import (
+    AnyMesh,
+    as_mesh,
+    by_rows,
+    collected,
+    is_sharded,
+    mesh_of,
+    on_each_device,
+    padded,
+    summed,
+)
 from jaxinf._core.records import record, static
-from jaxinf.learning.moments import added_up
+from jaxinf.learning.moments import Moments, added_up
 from jaxinf.nonlinear.arguments import is_list_of_numbers
 from jaxinf.nonlinear.chart import has_manifolds
 
@@ -43,6 +54,8 @@ class Sequences:
         inputs: the inputs of each sequence, for a model that takes them.
         masks: for each sequence, booleans that are false where a value is missing.
         labels: the class of each sequence, as integers from zero, for fitting an `HMMClassifier`.
+        mesh: a `jax.sharding.Mesh` to spread the sequences over. By default, that of an array which is
+            sharded along its first axis.
 
     >>> import jaxinf as ji
     >>> len(ji.Sequences([[1.0, 2.0, 3.0], [4.0]]))
@@ -55,10 +68,28 @@ class Sequences:
     places: Any
     given_labels: tuple[int, ...] | None = static()
     packed_labels: tuple[int, ...] | None = static()  # in the order of the groups
+    mesh: AnyMesh | None = static()
+    given_count: int | None = static()  # on a mesh, where empty sequences fill up each group
 
     def __init__(
-        self, observations: Iterable[Any], *, inputs: Any = None, masks: Any = None, labels: Any = None
+        self,
+        observations: Iterable[Any],
+        *,
+        inputs: Any = None,
+        masks: Any = None,
+        labels: Any = None,
+        mesh: Any = None,
     ) -> None:
+        if mesh is None:
+            mesh = next(
+                (mesh_of(array) for array in (observations, inputs, masks) if is_sharded(array)), None
+            )
+        if mesh is not None:
+            if labels is not None:
+                raise ValueError("labels is given, but a classifier cannot be fitted on a mesh")
+            self.__dict__.update(vars(_spread(observations, inputs, masks, as_mesh(mesh))))
+            return
+        self.__dict__.update(mesh=None, given_count=None)
         series, inputs, masks = _listed(observations, inputs, masks)
         has_precision = any(map(float_size, jax.tree.leaves((series, inputs), is_leaf=_is_plain_list)))
         series = [as_array(values, f"sequence {i}") for i, values in enumerate(series)]
@@ -81,15 +112,16 @@ class Sequences:
         self.__dict__.update(given_labels=given, packed_labels=given and tuple(given[i] for i in order))
 
     @classmethod
-    def of(cls, groups: Iterable[Group]) -> "Sequences":
+    def of(cls, groups: Iterable[Group], **fields: Any) -> "Sequences":
         """Sequences that are packed already."""
         packed = object.__new__(cls)
         packed.__dict__.update(groups=tuple(groups), has_precision=True, places=None)
-        packed.__dict__.update(given_labels=None, packed_labels=None)
+        packed.__dict__.update(given_labels=None, packed_labels=None, mesh=None, given_count=None)
+        packed.__dict__.update(fields)
         return packed
 
     def __len__(self) -> int:
-        return sum(len(group.observations) for group in self.groups)
+        return self.given_count or sum(len(group.observations) for group in self.groups)
 
     @property
     def labels(self) -> np.ndarray | None:
@@ -117,15 +149,54 @@ class Sequences:
         def full(leaf: Any) -> Any:
             return (leaf if leaf.dtype == dtype else leaf.astype(dtype)).reshape(*leaf.shape[:2], -1)
 
-        return Sequences.of(jax.tree.map(full, self.groups))
+        return Sequences.of(jax.tree.map(full, self.groups), mesh=self.mesh, given_count=self.given_count)
 
-    def total(self, statistics: Callable[[Group], Any]) -> Any:
+    def total(self, statistics: Callable[..., Any], *shared: Any) -> Any:
         """The sum of a pytree of statistics over all sequences.
 
-        Each leaf of `statistics(group)` has a first axis of any length, to sum over. `Moments` are pooled.
+        Each leaf of `statistics(group, *shared)` has a first axis of any length, to sum over. `Moments` are
+        pooled.
         """
-        parts = [statistics(group) for group in self.groups]
-        return added_up(jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
+
+        def of_part(part: Sequences, *shared: Any) -> Any:
+            parts = [statistics(group, *shared) for group in part.groups]
+            return added_up(jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts))
+
+        return self.added(of_part, *shared)
+
+    def added(self, statistics: Callable[..., Any], *shared: Any) -> Any:
+        """`statistics(self, *shared)`, for statistics that add. On a mesh they are reduced once."""
+        if self.mesh is None:
+            return statistics(self, *shared)
+        parts = self._by_device(statistics, shared)
+        # `Moments` keep their digits only if each part keeps its own centre.
+        if any(
+            isinstance(part, Moments) for part in jax.tree.leaves(parts, lambda x: isinstance(x, Moments))
+        ):
+            return added_up(collected(parts, self.mesh))
+        return summed(parts, self.mesh)
+
+    def sampled(self, function: Callable[..., Any], *shared: Any) -> Any:
+        """`function(self, *shared)`, or on a mesh its value on the device with most observations."""
+        if self.mesh is None:
+            return function(self, *shared)
+
+        parts = self._by_device(lambda part, *given: (function(part, *given), part.observed_steps()), shared)
+        values, steps = collected(parts, self.mesh)
+        return jax.tree.map(lambda leaf: leaf[steps.argmax()], values)
+
+    def _by_device(self, function: Callable[..., Any], shared: tuple[Any, ...]) -> Any:
+        assert self.mesh is not None
+        return on_each_device(
+            lambda own, *given: function(Sequences.of(own), *given), self.mesh, self.groups, shared=shared
+        )
+
+    def expect_one_device(self, because: str) -> None:
+        """Raise `ValueError` if the sequences are spread over a mesh."""
+        if self.mesh is not None:
+            raise ValueError(
+                f"observations is spread over a mesh, but {because}: build the Sequences without one"
+            )
 
     def observed_steps(self) -> Array:
         """The number of steps at which anything is observed."""
@@ -164,6 +235,59 @@ def as_table(series: Any, has_parts: bool = False) -> Any:
             f"observations has parts of lengths {sorted(lengths)}: expected one, with time first"
         )
     return jnp.concatenate([jnp.asarray(leaf).reshape(len(leaf), -1) for leaf in leaves], axis=1)
+
+
+def _spread(observations: Any, inputs: Any, masks: Any, mesh: AnyMesh) -> Sequences:
+    """The sequences, with an equal share of each group on each device."""
+    if isinstance(observations, jax.Array):
+        packed = _of_one_array(observations, inputs, masks)
+    elif any(map(is_sharded, jax.tree.leaves((observations, inputs, masks)))):
+        raise ValueError(
+            "an array is sharded, and would have to be gathered: pass observations as one JAX array with a"
+            " first axis of sequences, or pass NumPy arrays and mesh="
+        )
+    else:
+        packed = Sequences(observations, inputs=inputs, masks=masks)
+
+    def shared_out(array: Any, fill: float) -> Any:
+        array = padded(array, mesh.size, fill)
+        if isinstance(array, np.ndarray):  # They are sorted by length, so each device gets some of each.
+            array = array.reshape(-1, mesh.size, *array.shape[1:]).swapaxes(0, 1).reshape(array.shape)
+        if isinstance(array, jax.core.Tracer):  # `added` splits it
+            return array
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(array, by_rows(mesh)) if isinstance(mesh, jax.sharding.Mesh) else array
+
+    groups = (
+        Group(shared_out(values, np.nan), None if own is None else shared_out(own, 0))
+        for values, own in packed.groups
+    )
+    return Sequences.of(groups, has_precision=packed.has_precision, mesh=mesh, given_count=len(packed))
+
+
+def _of_one_array(observations: Array, inputs: Any, masks: Any) -> Sequences:
+    """Sequences along the first axis of an array, which stay on their devices."""
+    if observations.ndim not in (2, 3) or observations.size == 0:
+        raise ValueError(
+            f"observations has shape {observations.shape}: expected (sequences, time) or (sequences, time,"
+            " coordinates)"
+        )
+    count, steps = observations.shape[:2]
+    inputs = None if inputs is None else as_array(inputs, "inputs")
+    masks = None if masks is None else as_array(masks, "masks")
+    for name, array in ("inputs", inputs), ("masks", masks):
+        if array is not None:
+            expect_shape(
+                array, name, (count, steps, *array.shape[2:3]), f"observations has shape {observations.shape}"
+            )
+    has_precision, dtype = any(map(float_size, (observations, inputs))), float_dtype(observations, inputs)
+    values = as_float(observations, "observations", dtype)
+    if masks is not None:
+        as_mask(np.broadcast_to(masks.dtype.type(0), masks.shape[1:]), np.broadcast_to(0, values.shape[1:]))
+        values = jnp.where(masks.reshape(masks.shape + (1,) * (values.ndim - masks.ndim)), values, np.nan)
+    if inputs is not None:
+        inputs = _unpadded(as_float(inputs, "inputs", dtype), values, 1)
+    return Sequences.of([Group(values, inputs)], has_precision=has_precision)
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -224,12 +348,14 @@ def _blanked(values: Any, mask: Any, dtype: np.dtype) -> Any:
     return _library(values, mask).where(mask, values.astype(dtype), dtype.type(np.nan))
 
 
-def _unpadded(inputs: Any, observations: Any) -> Any:
+def _unpadded(inputs: Any, observations: Any, time: int = 0) -> Any:
     """The inputs with zero for NaN after the last observation, where a user may have padded both."""
-    xp = _library(inputs, observations)
-    inputs, seen = xp.asarray(inputs), ~xp.isnan(observations).reshape(len(observations), -1).all(1)
-    is_padding = (xp.cumsum(seen[::-1])[::-1] == 0).reshape((-1,) + (1,) * (inputs.ndim - 1))
-    return xp.where(is_padding & xp.isnan(inputs), 0, inputs)
+    xp = jnp if time else _library(inputs, observations)
+    inputs, seen = xp.asarray(inputs), ~xp.isnan(observations).all(tuple(range(time + 1, observations.ndim)))
+    is_padding = xp.flip(xp.cumsum(xp.flip(seen, time), time), time) == 0
+    return xp.where(
+        is_padding.reshape(seen.shape + (1,) * (inputs.ndim - seen.ndim)) & xp.isnan(inputs), 0, inputs
+    )
 
 
 def _stacked(arrays: list[Any], members: np.ndarray, fill: float, dtype: np.dtype) -> Any:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core.devices import AnyMesh, collected, on_each_device, summed
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.members import rarely
@@ -41,23 +42,37 @@ def is_small(unknowns: int, rows: int) -> bool:
     return unknowns <= MOST_LOOPED_COLUMNS and (unknowns + 1) * rows <= MOST_LOOPED_ENTRIES
 
 
-def triangularize(columns: Float[Array, "n m"], target: Float[Array, " m"]) -> Triangle:
-    """Reduce min |A x + b|, where `columns` is Aᵀ and `target` is b, with the accuracy of QR."""
+def triangularize(
+    columns: Float[Array, "n m"], target: Float[Array, " m"], mesh: AnyMesh | None = None
+) -> Triangle:
+    """Reduce min |A x + b|, where `columns` is Aᵀ and `target` is b, with the accuracy of QR.
+
+    With a mesh each device holds some rows of A, and sends a square of n + 1 rows.
+    """
     if is_small(*columns.shape):
-        return _by_orthogonalization(columns, target)
-    triangle, is_accurate = _by_cholesky(columns, target)
-    return rarely(~is_accurate, lambda: _by_orthogonalization(columns, target), triangle)
+        return _by_orthogonalization(columns, target, mesh)
+    triangle, is_accurate = _by_cholesky(columns, target, mesh)
+    return rarely(~is_accurate, lambda: _by_orthogonalization(columns, target, mesh), triangle)
 
 
-def _by_cholesky(columns: Array, target: Array) -> tuple[Triangle, Array]:
+def _by_cholesky(columns: Array, target: Array, mesh: AnyMesh | None = None) -> tuple[Triangle, Array]:
     """The normal equations, and whether they are good enough. On tall matrices QR takes ten times as long.
 
     They give Aᵀb as accurately as QR does, and R to eps·cond². An iteration that recomputes b converges to
     the same point with either, and as fast while that error is small.
     """
     limits = jnp.finfo(target.dtype)
-    gram, products = lax.platform_dependent(columns, target, cpu=_in_blocks, default=_normal_equations)
-    squares = jnp.append(jnp.diagonal(gram), jnp.sum(target**2))
+
+    def sums(columns: Array, target: Array) -> tuple[Array, Array, Array]:
+        gram, products = lax.platform_dependent(columns, target, cpu=_in_blocks, default=_normal_equations)
+        return gram, products, jnp.sum(target**2)
+
+    if mesh is None:
+        gram, products, square = sums(columns, target)
+    else:
+        parts = on_each_device(lambda rows, own: sums(rows.T, own), mesh, columns.T, target)
+        gram, products, square = summed(parts, mesh)
+    squares = jnp.append(jnp.diagonal(gram), square)
     in_range = jnp.all((squares > limits.tiny / limits.eps**2) & (squares < limits.max))
     norms, target_norm = jnp.sqrt(squares[:-1]), jnp.sqrt(squares[-1])
     factor = lax.linalg.cholesky(gram / jnp.outer(norms, norms), symmetrize_input=False).T
@@ -90,14 +105,18 @@ def _in_blocks(columns: Array, target: Array) -> tuple[Array, Array]:
     return lax.fori_loop(0, count, add, _normal_equations(columns[:, whole:], target[whole:]))
 
 
-def _by_orthogonalization(columns: Array, target: Array) -> Triangle:
+def _by_orthogonalization(columns: Array, target: Array, mesh: AnyMesh | None = None) -> Triangle:
     unknowns, rows = columns.shape
     work = jnp.concatenate([columns, target[None]])
     # Squares overflow or vanish long before the entries do: from 1e19 and 1e-19 in float32. The sum is a
     # product because XLA's reductions over short rows take four times as long.
     sizes = _matvec(jnp.abs(work), jnp.ones(rows, work.dtype))
     work = work * divide_or_zero(1, sizes)[:, None]
-    if rows > unknowns + 1 and not is_small(unknowns, rows):
+    if mesh is not None:
+        # The factors of the parts, stacked, have the factor of the whole (Demmel et al., 2012).
+        factors = on_each_device(lambda own: jnp.linalg.qr(own, mode="r"), mesh, work.T)
+        work = lax.collapse(collected(factors, mesh), 0, 2).T
+    if work.shape[1] > unknowns + 1 and not is_small(unknowns, rows):
         work = jnp.linalg.qr(work.T, mode="r").T
     norms = jnp.sqrt(_matvec(work**2, jnp.ones_like(work[0])))
     upper = _gram_schmidt(work, norms, 2 * rows**0.25 * float(jnp.finfo(work.dtype).eps))

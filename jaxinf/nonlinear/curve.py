@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxinf._core.arguments import as_array, as_float, expect_broadcast, expect_shape, float_dtype
 from jaxinf._core.maths import constant_unless, divide_or_zero, nan_unless
+from jaxinf._core.placement import placed
 from jaxinf._core.status import Check, Status, first_failure, refuse_invalid
 from jaxinf._core.traced import Traced
 from jaxinf.gaussian.weights import Covariance, StandardDeviation, Whitener, whitener
@@ -36,6 +37,7 @@ class _Options(NamedTuple):
     names: tuple[str, ...]
 
 
+@placed
 def curve_fit(
     model: Callable[..., Any],
     x: Any,
@@ -52,6 +54,7 @@ def curve_fit(
     tolerance: float | Array | None = None,
     max_iterations: int | Array | None = None,
     history: bool = False,
+    mesh: Any = None,
 ) -> CurveFit:
     """Fit y ≈ model(x, *p) by least squares, with standard errors.
 
@@ -71,7 +74,8 @@ def curve_fit(
             covariance is multiplied by the reduced chi-square.
         bounds: `(lower, upper)`. Each is None, a number, a dict by name that may leave names out, or a
             sequence if p0 is one. Equal bounds fix a parameter.
-        loss, regularizers, method, linear_solver, tolerance, max_iterations, history: As in `least_squares`.
+        loss, regularizers, method, linear_solver, tolerance, max_iterations, history, mesh: As in
+            `least_squares`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -92,6 +96,7 @@ def curve_fit(
     sigma = _as_noise(sigma, y)
     objective = Objective(None, loss, _as_bounds(bounds, names, start), regularizers)
     solver = checked_options(objective, method, linear_solver, tolerance, max_iterations, True, history)
+    solver = solver._replace(mesh=mesh)
     fit: CurveFit = front.run(
         _fit, model, start, (x, y), _Options(solver, sigma, bool(absolute_sigma), names)
     )

@@ -44,7 +44,8 @@ class Dense(LinearSolver):
 
     def expect_to_fit(self, problem: Problem, advice: str) -> None:
         """Raise `ValueError` if the Jacobian is too large to form."""
-        if (problem.rows + problem.columns) * problem.columns > self.max_entries:
+        devices = 1 if problem.mesh is None else problem.mesh.size
+        if (problem.rows // devices + problem.columns) * problem.columns > self.max_entries:
             raise ValueError(
                 f"a dense Jacobian of {problem.rows:,} residuals and {problem.columns:,} parameters, with "
                 f"its factor, has over {self.max_entries:,} entries: {advice}, or raise Dense(max_entries=)"
@@ -62,7 +63,7 @@ class Dense(LinearSolver):
             return _newton_model(problem, state.trial)
 
         def fresh() -> DenseSystem:
-            return DenseSystem.of(*linearize(problem.model, state.trial))
+            return DenseSystem.of(*linearize(problem.model, state.trial), problem.mesh)
 
         if state.system.drift is None:
             return fresh()
@@ -124,7 +125,7 @@ def _local_model(problem: Problem, x: Vector, basis: Array) -> tuple[Array, Arra
 
 def _newton_model(problem: Problem, x: Vector) -> DenseSystem:
     columns, residual = linearize(problem.residual, x)
-    system = DenseSystem.of(columns, residual)
+    system = DenseSystem.of(columns, residual, problem.mesh)
     units, free = divide_or_zero(1, system.column_norms), free_parameters(problem.box, x, system)
     # The curvature in a parameter that a bound holds must not be flipped into the others.
     units = units if free is None else jnp.where(free, units, 0)

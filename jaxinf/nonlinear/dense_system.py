@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core.devices import AnyMesh
 from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
@@ -27,9 +28,11 @@ class DenseSystem(System):
     drift: Array | None = None  # for a factor that is reused: how far x has moved since it was formed
 
     @classmethod
-    def of(cls, columns: Float[Array, "n m"], residual: Float[Array, " m"]) -> Self:
+    def of(
+        cls, columns: Float[Array, "n m"], residual: Float[Array, " m"], mesh: AnyMesh | None = None
+    ) -> Self:
         """The model with Jacobian `columns.T`."""
-        return cls(triangularize(columns, residual))
+        return cls(triangularize(columns, residual, mesh))
 
     @classmethod
     def blank(cls, x: Vector) -> Self:

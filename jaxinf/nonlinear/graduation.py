@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinf.linalg.qr import safe_length
-from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.problem import Problem
 from jaxinf.nonlinear.stopping import Stopping
 
@@ -67,6 +66,6 @@ def expect_no_graduation(problem: Problem) -> None:
 def _survey(problem: Problem, point: Array) -> tuple[Array, Array]:
     """|r̃| under the losses themselves; and the largest finite |r| / scale of a graduated block, or 1."""
     pieces = list(zip(problem.terms, problem.function(point), strict=True))
-    sizes = ravel([term.blocks(raw).size for term, raw in pieces if term.is_graduated])
-    norm = safe_length(ravel([term.rooted(raw) for term, raw in pieces]))
+    sizes = problem.joined([term.blocks(raw).size for term, raw in pieces if term.is_graduated])
+    norm = safe_length(problem.joined([term.rooted(raw) for term, raw in pieces]))
     return norm, jnp.max(sizes, where=jnp.isfinite(sizes), initial=1)

@@ -56,7 +56,7 @@ class Run(NamedTuple):
 def minimize(problem: Problem, x0: Vector, settings: Settings) -> Minimum:
     """Run the solver. The result has no derivative; `jaxinf.nonlinear.implicit` gives it one."""
     needs_only_the_jacobian = isinstance(settings.solver, Dense) and not settings.rule.is_second_order
-    if not (needs_only_the_jacobian and is_small(problem.columns, problem.rows)):
+    if not (needs_only_the_jacobian and is_small(problem.columns, problem.rows) and problem.mesh is None):
         # Jitted so that it is traced once for both platforms.
         whole = jax.jit(lambda *given: _finish(_Plain(), _run(_Plain(), *given), given[0], given[2]))
         return tuned(whole, whole)(problem, x0, settings)

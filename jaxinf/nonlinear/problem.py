@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core.devices import AnyMesh, entries, row_at
 from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
 from jaxinf._core.traced import Traced
 from jaxinf.linalg.qr import safe_length
-from jaxinf.nonlinear.arguments import ravel
 from jaxinf.nonlinear.box import Box
 from jaxinf.nonlinear.chart import Chart
 from jaxinf.nonlinear.terms import Term
@@ -34,6 +34,7 @@ class Problem:
     columns: int = static()
     chart: Chart | None = None  # without one, a point is its own coordinates
     widening: Array | None = None  # of the scales of graduated losses
+    mesh: AnyMesh | None = static(default=None)  # over which the residuals are spread
 
     def point(self, x: Vector) -> Array:
         """The point with coordinates x, as `function` takes it."""
@@ -54,20 +55,24 @@ class Problem:
         """Each term, with its raw residuals."""
         return list(zip(self.present_terms(), self.function(self.point(x)), strict=True))
 
+    def joined(self, arrays: list[Array]) -> Float[Array, " m"]:
+        """Arrays like the residuals, as one vector."""
+        return entries(arrays, self.mesh)
+
     def residual(self, x: Vector) -> Float[Array, " m"]:
         """r(x)."""
-        return ravel([term.rooted(raw) for term, raw in self.pieces(x)])
+        return self.joined([term.rooted(raw) for term, raw in self.pieces(x)])
 
     def model(self, x: Vector) -> Float[Array, " m"]:
         """r(x), with the Jacobian to take steps by. The gradient of the cost is the same."""
-        return ravel([term.model(raw) for term, raw in self.pieces(x)])
+        return self.joined([term.model(raw) for term, raw in self.pieces(x)])
 
     def complete_residual(self, x: Vector) -> Array:
         """r(x), and a constant entry that carries the cost's derivatives in the weights that are zero."""
         pieces = self.pieces(x)
         slacks = [term.slack(raw) for term, raw in pieces if term.has_slack]
         extra = [jnp.sqrt(1 + jnp.stack(slacks).sum())] if slacks else []
-        return ravel([term.rooted(raw) for term, raw in pieces] + extra)
+        return self.joined([term.rooted(raw) for term, raw in pieces] + extra)
 
     def rejects_everything(self, x: Vector) -> Array | bool:
         """Whether the losses leave no weight on any of the data."""
@@ -76,7 +81,7 @@ class Problem:
         kept = [
             term.counts(raw) & (term.robust_weight(raw) > 0) for term, raw in self.pieces(x) if term.is_data
         ]
-        return ~jnp.any(ravel(kept))
+        return ~jnp.any(self.joined(kept))
 
     def without_dropped_nans(self, x: Vector) -> "Problem":
         """The problem with a number in place of each NaN in its data, if the residual at x stays the same.
@@ -92,7 +97,7 @@ class Problem:
 
         def filled(is_wanted: Array | bool) -> "Problem":
             def fill(leaf: Array) -> Array:
-                stand_in = lax.stop_gradient(jnp.ravel(leaf)[jnp.argmax(jnp.isfinite(leaf))])
+                stand_in = lax.stop_gradient(row_at(jnp.ravel(leaf), jnp.argmax(jnp.isfinite(leaf))))
                 return jnp.where(jnp.isnan(leaf) & is_wanted, stand_in, leaf)
 
             data = [fill(leaf) if is_float(leaf) else leaf for leaf in function.data]

@@ -1,5 +1,6 @@
 """The public front of the solver."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array
 
 from jaxinf._core.arguments import as_array, as_count, expect_shape
 from jaxinf._core.maths import nan_unless
+from jaxinf._core.placement import placed
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure
 from jaxinf.nonlinear import arguments, front
@@ -61,8 +63,10 @@ class Options(NamedTuple):
     max_iterations: Any = None
     uncertainty: bool | None = None
     history_length: int | None = None
+    mesh: Any = None
 
 
+@placed
 def least_squares(
     residual: Callable[..., Any],
     x0: Any,
@@ -78,6 +82,7 @@ def least_squares(
     max_iterations: int | Array | None = None,
     uncertainty: bool = False,
     history: bool = False,
+    mesh: Any = None,
 ) -> Solution:
     """Find a local minimum of ½|residual(x, *args)|².
 
@@ -107,6 +112,7 @@ def least_squares(
         max_iterations: The most steps to try, 2,000 by default.
         uncertainty: Whether to compute the covariance and standard errors of x.
         history: Whether to record the cost, damping and step size of each iteration.
+        mesh: A `jax.sharding.Mesh` to spread the residuals over. By default, that of any sharded argument.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -128,7 +134,7 @@ def least_squares(
     options = checked_options(
         objective, method, linear_solver, tolerance, max_iterations, uncertainty, history
     )
-    solution = front.run(solve, residual, x0, args, options)
+    solution = front.run(solve, residual, x0, args, options._replace(mesh=mesh))
     front.refuse_bad_options(solution, residual, x0, args, objective)
     return solution
 
@@ -184,6 +190,7 @@ def _checked_max_iterations(count: Any) -> Any:
 def solve(residual: Callable[..., Any], x0: Any, args: tuple[Any, ...], options: Options) -> Solution:
     """`least_squares` as a task for `front.run`."""
     problem, start, checks = formulate(lambda x: residual(x, *args), x0, options.objective)
+    problem = dataclasses.replace(problem, mesh=options.mesh)
     tolerance = default_tolerance(start.dtype) if options.tolerance is None else options.tolerance
     stopping = Stopping(jnp.asarray(tolerance, start.dtype), iteration_limit(options))
     return solve_problem(problem, start, checks, x0, args, options, stopping)

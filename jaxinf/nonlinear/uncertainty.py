@@ -92,14 +92,14 @@ def laplace(problem: Problem, x: Vector, like: Any, is_solution: Array) -> Uncer
     roots = [sqrt_or_zero(term.robust_weight(raw)) for term, raw in pieces]
 
     def weighted(x: Vector) -> Array:
-        return ravel(
+        return problem.joined(
             [root * term.whitened(raw) for root, (term, raw) in zip(roots, problem.pieces(x), strict=True)]
         )
 
     columns, residual = linearize(weighted, x)
     is_fixed = jnp.zeros(x.shape, bool) if problem.box is None else problem.box.is_fixed
     columns = jnp.where(is_fixed[:, None], 0, columns)
-    system = DenseSystem.of(*lax.stop_gradient((columns, residual)))
+    system = DenseSystem.of(*lax.stop_gradient((columns, residual)), problem.mesh)
     basis, _ = system.whitening_basis()
     is_null = is_dependent(system.triangle.factor)
 
@@ -118,10 +118,12 @@ def laplace(problem: Problem, x: Vector, like: Any, is_solution: Array) -> Uncer
 
     rank = jnp.sum(~is_null, dtype=jnp.int32)
     data = [(term, raw) for term, raw in pieces if term.is_data]
-    data_rows = sum(raw.size for _, raw in data)
-    count = ravel([term.counts(raw) for term, raw in data]).sum(dtype=jnp.int32).astype(x.dtype)
+    is_prior = problem.joined([jnp.full(raw.shape, not term.is_data) for term, raw in pieces])
+    count = problem.joined([term.counts(raw) for term, raw in data]).sum(dtype=jnp.int32).astype(x.dtype)
     # The trace of the hat matrix over the data, which is the rank less its trace over the regularisers.
-    freedom = count - rank.astype(x.dtype) + jnp.sum(matmul(inverse, nearly_orthonormal[:, data_rows:]) ** 2)
+    freedom = count - rank.astype(x.dtype)
+    if len(data) < len(pieces):
+        freedom += jnp.sum(jnp.where(is_prior[None], matmul(inverse, nearly_orthonormal), 0) ** 2)
     numbers = mean, matmul(columns, columns.T), cov, errors, freedom, _noise_variance(data, freedom)
     mean, information, cov, errors, freedom, variance = nan_unless(is_solution, numbers)
     rank = jnp.where(is_solution, rank, 0)
@@ -156,7 +158,7 @@ def _noise_variance(data: list[tuple[Term, Array]], freedom: Array) -> Array:
         weight, radial = jax.jvp(weight_of, (whitened,), (whitened,))
         slope = weight + radial / math.prod(raw.shape[axis] for axis in term.axes)
         parts = jnp.stack([jnp.ones_like(weight), (weight * whitened) ** 2, weight, slope])
-        sums += jnp.where(counts[None], parts, 0).reshape(4, -1).sum(1)
+        sums += jnp.where(counts[None], parts, 0).sum(tuple(range(1, parts.ndim)))
     count, squares, weights, slopes = sums
     estimate = (
         divide_or_zero(squares, freedom) * divide_or_zero(weights, slopes) * divide_or_zero(count, slopes)

@@ -53,6 +53,7 @@ def classify(
     if not isinstance(classifier, HMMClassifier):
         raise ValueError(f"classifier is of type {type(classifier).__name__}: expected an HMMClassifier")
     data = as_sequences(observations, inputs, mask)
+    data.expect_one_device("classify would gather it")
     dtype, places = data.dtype_with(classifier), data.places if data is observations else 0
     classifier, data = prepared(classifier, data, dtype), data.by_coordinate(dtype)
     result = _classify(classifier, data, places)
