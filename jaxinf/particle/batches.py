@@ -21,6 +21,9 @@ from jaxinf.particle.widening import Probe
 from jaxinf.statespace.laws import DensityLaw, GaussianLaw, Law
 from jaxinf.statespace.points import moved, step_between
 
+# Up to this many terms, a product that fuses with its neighbours beats a library call.
+_MOST_WRITTEN_OUT = 4
+
 
 def has_density(law: Law) -> bool:
     """Whether a log-density was given. That of a singular Gaussian is NaN."""
@@ -45,7 +48,7 @@ def drawn(
     if not isinstance(law, GaussianLaw):
         return jax.vmap(law.sample, (0, 0, None))(draws.keys(seed, count), given, inputs)
     loadings, variances = law.noise.factor
-    normals = draws.normals(seed, (count, len(variances)), variances.dtype)
+    normals = draws.normals(seed, (len(variances), count), variances.dtype).T  # long rows fill the vectors
     steps = _times(loadings * sqrt_or_zero(variances)[None], normals)
     if probe is not None:
         steps += _times(probe.loadings(law.noise), draws.normals(~seed, normals.shape, normals.dtype))
@@ -84,7 +87,9 @@ def _count(stack: Any) -> int:
 
 
 def _times(matrix: Array, rows: Array) -> Array:
-    return rows * matrix.T if matrix.shape[1] == 1 else einsum("nk,ik->ni", rows, matrix)
+    if matrix.shape[1] > _MOST_WRITTEN_OUT:
+        return einsum("nk,ik->ni", rows, matrix)
+    return functools.reduce(jnp.add, (rows[:, k, None] * matrix[None, :, k] for k in range(matrix.shape[1])))
 
 
 def _of_errors(law: GaussianLaw, errors: Array, observed: Array) -> Array:
