@@ -118,9 +118,9 @@ def family_of(model: Model, method: Any = None, learns_start: bool = False) -> F
         raise ValueError(
             "model has a GaussianMixture, which fit does not take: differentiate log_likelihood instead"
         )
-    if isinstance(method, Parallel | Sequential) and engine is hmm:
+    if isinstance(method, Parallel | Sequential) and engine in (hmm, kalman):
         block_of(method, 1)
-        return dataclasses.replace(hmm.FAMILY, order=method)
+        return dataclasses.replace(engine.FAMILY, order=method)
     if engine is statespace:
         method = default_method(model) if method is None else method
         if not (isinstance(method, Algorithm) and hasattr(method, "log_likelihood")):

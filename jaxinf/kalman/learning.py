@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxinf._core.parallel import Order
 from jaxinf._core.status import Check
 from jaxinf.kalman import inference
 from jaxinf.kalman.learning_expectations import expectations
@@ -37,11 +38,12 @@ class LinearGaussianFamily(Family):
     """See `Family`."""
 
     starts_differ: bool = False  # whether the first observations are known to vary in every direction
+    order: Order = None
     em_crawls = True
     runs_on_a_mesh = True
 
     def for_data(self, model: LinearGaussianSSM, data: Sequences) -> Family:
-        return LinearGaussianFamily(starts_are_known_to_differ(data))
+        return LinearGaussianFamily(starts_are_known_to_differ(data), self.order)
 
     def prepared(self, model: LinearGaussianSSM, data: Sequences, dtype: np.dtype) -> LinearGaussianSSM:
         arrays = as_arrays(model, observations=np.zeros((), dtype))[0]
@@ -67,7 +69,7 @@ class LinearGaussianFamily(Family):
 
     def log_likelihood(self, model: LinearGaussianSSM, observations: Array, inputs: Array | None) -> Array:
         model = first_steps(whole(model), len(observations))
-        return inference.log_likelihood(model, observations, inputs=inputs)
+        return inference.log_likelihood(model, observations, inputs=inputs, method=self.order)
 
     def prior_kinds(self, model: LinearGaussianSSM) -> Mapping[str, type[Prior]]:
         names = regressions(model)
@@ -100,7 +102,7 @@ class LinearGaussianFamily(Family):
 
     def em_step(self, problem: Problem, model: LinearGaussianSSM) -> Step:
         widened = (lambda floored, *data: (whole(floored), *data)) if isinstance(model, Floored) else None
-        log_likelihood, moments = expectations(problem, model, widened)
+        log_likelihood, moments = expectations(problem, model, widened, self.order)
         fitted = model
         for name, found in moments.items():
             fitted = maximized(problem, fitted, name, found)
@@ -116,7 +118,7 @@ class LinearGaussianFamily(Family):
         return as_fitted(problem, fitted)
 
     def variational(self, problem: Problem) -> Variational:
-        return variational(problem)
+        return variational(problem, self.order)
 
     def initialized(self, problem: Problem, key: Array) -> LinearGaussianSSM:
         return initialized(problem, key)

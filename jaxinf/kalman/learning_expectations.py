@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxinf._core.maths import einsum, matmul, select, sqrt_or_zero
 from jaxinf._core.members import rarely
+from jaxinf._core.parallel import Order
 from jaxinf.gaussian import Gaussian
 from jaxinf.kalman import inference
 from jaxinf.kalman.learning_regressions import (
@@ -37,7 +38,7 @@ ROUNDING_MARGIN = 32
 
 
 def expectations(
-    problem: Problem, model: Any, widened: Widened | None = None
+    problem: Problem, model: Any, widened: Widened | None = None, order: Order = None
 ) -> tuple[Array, dict[str, Moments]]:
     """The log-likelihood, and the moments of (z, e) for each of the `regressions`.
 
@@ -56,12 +57,12 @@ def expectations(
     smooths = any(name.endswith(".matrix") for name in learnt) or (is_plain and "initial.cov" in learnt)
 
     def smoothed(data: Sequences, model: Any) -> Any:
-        return data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain))
+        return data.total(lambda group: _smoothed(model, group, widen, smooths, is_plain, order))
 
     def score_of(data: Sequences, model: Any) -> tuple[Array, Any]:
         def log_likelihood(model: LinearGaussianSSM, *sequence: Any) -> Array:
             model, observations, inputs = widen(model, *sequence)
-            return inference.log_likelihood(model, observations, inputs=inputs)
+            return inference.log_likelihood(model, observations, inputs=inputs, method=order)
 
         def total(model: LinearGaussianSSM) -> Array:
             return data.total(lambda group: group.map(lambda *one: log_likelihood(model, *one)))
@@ -94,12 +95,14 @@ def expectations(
     return value, {name: select(doubts[name], scored[name], found) for name, found in moments.items()}
 
 
-def _smoothed(model: Any, group: Group, widened: Widened, smooths: bool, with_noise: bool) -> tuple[Any, Any]:
+def _smoothed(
+    model: Any, group: Group, widened: Widened, smooths: bool, with_noise: bool, order: Order
+) -> tuple[Any, Any]:
     """The moments of z, and if asked of e, with the log-likelihood and the squares that cancel in e."""
 
     def infer(*sequence: Any) -> Any:
         wide, observations, inputs = widened(model, *sequence)
-        return inference.smooth(wide, observations, inputs=inputs)
+        return inference.smooth(wide, observations, inputs=inputs, method=order)
 
     count, steps, _ = group.observations.shape
     n = jax.tree.leaves(model.transition.matrix)[0].shape[-1]

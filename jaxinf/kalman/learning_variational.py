@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
 
+from jaxinf._core.parallel import Order
 from jaxinf._core.starts import Stationary
 from jaxinf.gaussian import LinearGaussian
 from jaxinf.kalman.learning_expectations import expectations
@@ -43,7 +44,7 @@ class _Belief(NamedTuple):
     dofs: dict[str, Array]  # of the covariances that have one and are learnt
 
 
-def variational(problem: Problem) -> Variational:
+def variational(problem: Problem, order: Order) -> Variational:
     """The iteration. A learnt parameter without a prior gets the point estimate that maximises the bound."""
     priors: dict[str, Any] = {name.removesuffix(".cov"): prior for name, prior in problem.priors.items()}
     _expect_conjugate(problem, priors)
@@ -58,7 +59,9 @@ def variational(problem: Problem) -> Variational:
             name: _posterior(belief, name.removesuffix(".cov"), p) for name, p in problem.priors.items()
         }
 
-    return Variational(_Belief(problem.model, strengths, dofs), partial(_step, problem, priors), finish)
+    return Variational(
+        _Belief(problem.model, strengths, dofs), partial(_step, problem, order, priors), finish
+    )
 
 
 def _expect_conjugate(problem: Problem, priors: dict[str, Any]) -> None:
@@ -90,8 +93,8 @@ def _posterior(belief: _Belief, name: str, prior: Any) -> Any:
     return InverseWishart(dof, cov * dof)
 
 
-def _step(problem: Problem, priors: dict[str, Any], belief: _Belief) -> Step:
-    bound, moments = expectations(problem, belief.model, partial(_widened, belief.strengths))
+def _step(problem: Problem, order: Order, priors: dict[str, Any], belief: _Belief) -> Step:
+    bound, moments = expectations(problem, belief.model, partial(_widened, belief.strengths), order)
     after = _Belief(belief.model, {}, {})
     for name, found in moments.items():
         if name not in priors:

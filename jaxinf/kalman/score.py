@@ -59,7 +59,8 @@ def run_score(problem: Problem, forward: Swept, schedule: Schedule) -> Problem:
     """The gradient in each leaf of a problem, from its forward pass. A factor's is that of its covariance."""
     constant, moments, start = posed_for_score(problem, forward)
     xs, kept = (moments, forward.outputs), forward.kept
-    return gathered(problem, sweep(SCORING, schedule, constant, start, xs, kept.rows, kept))
+    swept = sweep(SCORING, schedule, constant, start, xs, kept.rows, kept)
+    return gathered(problem, swept.outputs, swept.carry.totals, swept.carry.adjoint, swept.state.information)
 
 
 def _parts(problem: Problem) -> Any:
@@ -88,20 +89,19 @@ def posed_for_score(problem: Problem, forward: Swept) -> tuple[Any, Moment, tupl
     return constant, moments, (Curvature(flat.loadings, *flat), Running(nothing, nothing, zeros, zeros))
 
 
-def gathered(problem: Problem, swept: Swept) -> Problem:
-    """The gradient, from a sweep of `SCORING`."""
-    by_step, observations, inputs = swept.outputs
+def gathered(problem: Problem, outputs: Any, totals: Any, adjoint: Array, information: Array) -> Problem:
+    """The gradient, from the outputs and totals of `SCORING`, and r and N of the first step."""
+    by_step, observations, inputs = outputs
     transition, emission = map_parameters(
         lambda _, total, __: total,
         lambda values, _, stacked: TimeVarying(stacked[: len(values)]),
         _parts(problem),
-        swept.carry.totals,
+        totals,
         by_step,
     )
     if inputs is not None:
         inputs = padded(inputs[0][:-1], (1, 0)) + inputs[1]
-    adjoint = swept.carry.adjoint
-    initial = Gaussian(adjoint, (outer(adjoint, adjoint) - swept.state.information) / 2)
+    initial = Gaussian(adjoint, (outer(adjoint, adjoint) - information) / 2)
     no_gradient = jax.tree.map(jnp.zeros_like, problem.flat)
     return Problem(LinearGaussianSSM(initial, transition, emission), observations, inputs, no_gradient)
 

@@ -144,3 +144,10 @@ def test_k9_second_derivative_with_singular_noise(x64):
 
     found = jax.jit(lambda q: jax.jvp(jax.value_and_grad(log_likelihood), (q,), (1.0,)))(0.5)
     assert_allclose(found, [[-9.888477197, -0.702613755], [-0.702613755, -0.512081572]], rtol=1e-8)
+
+
+def test_k10_em_on_several_sequences():
+    step = ji.LinearGaussian(1.0, 1.0)
+    start, data = ji.LinearGaussianSSM(ji.Gaussian(10.0, 1.0), step, step), ji.Sequences([YS + 10, YS + 12])
+    fit = ji.fit(start, data, free="initial", method=ji.EM(max_iterations=1), inference=ji.Parallel())
+    assert_allclose([fit.model.initial.mean, fit.model.initial.cov], [11.7078651685, 0.7639186971], rtol=1e-4)

@@ -10,17 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinf._core.maths import sqrt_or_zero
-from jaxinf._core.sweep import Schedule, Swept, Table, sweep
+from jaxinf._core.loop import put
+from jaxinf._core.maths import select, sqrt_or_zero
+from jaxinf._core.sweep import Schedule, Swept, sweep
 from jaxinf.kalman.backward import SMOOTHING, Smoothed, at_the_end
 from jaxinf.kalman.forward import Kept
 from jaxinf.kalman.model import Problem
-from jaxinf.kalman.parallel.forward import Filtered
+from jaxinf.kalman.parallel.blocks import Backward, Filtered, Found, Layout
 from jaxinf.kalman.parallel.lanes import (
     Affine,
-    Layout,
     accumulated,
-    in_time_order,
     is_finite,
     lane,
     meets,
@@ -28,7 +27,7 @@ from jaxinf.kalman.parallel.lanes import (
     repeated,
 )
 from jaxinf.kalman.parallel.summaries import triangular
-from jaxinf.kalman.score import SCORING, Curvature, gathered, posed_for_score
+from jaxinf.kalman.score import SCORING, Curvature, posed_for_score
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import apply, diagonal, identity_like, outer, product, transposed
 
@@ -64,45 +63,44 @@ class Adjoints(NamedTuple):
         )
 
 
-def run_backward(forward: Filtered, layout: Layout) -> tuple[tuple[Array, Array, Array], Array]:
-    """The smoothed means, covariances and covariances with the next step, and whether they are finite.
+def smoothing(layout: Layout, start: Swept) -> Backward:
+    """The means, the covariances and those with the next step. `start` has the filter's shapes.
 
     The recursion is a contraction, which amplifies no error of a start, so its seams need no test.
     """
 
-    def block(later: tuple[Smoothed, Array], found: tuple[Any, Kept]) -> tuple[Any, Any]:
+    def block(later: tuple[Smoothed, Array], filtered: Filtered, index: Array) -> tuple[Any, Found]:
+        forward, kept = filtered.swept, filtered.swept.kept.values
+        later = select(index == layout.blocks - 1, at_the_end(forward), later)
+
         def run(start: Any) -> Swept:
-            return sweep(SMOOTHING, Schedule(), None, start, found[0], None, Table(found[1], None))
+            return sweep(SMOOTHING, Schedule(), None, start, forward.outputs, None, forward.kept)
 
         nothing = jax.tree.map(jnp.zeros_like, repeated(later, layout.lanes))
         alone = run(nothing)
-        own = Recollection(Affine(_recalled(found[1]), alone.carry), alone.state.sources)
+        own = Recollection(Affine(_recalled(kept), alone.carry), alone.state.sources)
         starts = _entering(Recollection(Affine.constant(later[1]), later[0].sources), own)
-        ends = run((nothing[0]._replace(sources=starts.noise), starts.mean.offset))
+        swept = run((nothing[0]._replace(sources=starts.noise), starts.mean.offset))
 
-        covs, lag_one = ends.kept.values
-        links = passed_on(later[0].link, ends.state.link, reverse=True)
-        lag_one = lag_one.at[-1].set(product(links, transposed(found[1].filtered.loadings[-1])))
-        moments = in_time_order((ends.outputs, covs, lag_one))
-        return lane((ends.state, ends.carry), 0), (moments, is_finite((ends.state, ends.carry)).all())
+        (covs, lag_one), ends = swept.kept.values, (swept.state, swept.carry)
+        links = passed_on(later[0].link, swept.state.link, reverse=True)
+        lag_one = put(lag_one, layout.stretch - 1, product(links, transposed(kept.filtered.loadings[-1])))
+        return lane(ends, 0), Found((swept.outputs, covs, lag_one), None, is_finite(ends).all())
 
-    swept = forward.swept
-    moments, finite = lax.scan(block, at_the_end(swept), (swept.outputs, swept.kept.values), reverse=True)[1]
-    means, covs, lag_one = layout.joined(moments)
-    return (means, covs, lag_one[:-1]), finite.all()
+    return Backward(at_the_end(start), block)
 
 
-def run_score(problem: Problem, forward: Filtered, layout: Layout) -> tuple[Problem, Array]:
-    """`jaxinf.kalman.score.run_score`, and whether the seams closed."""
-    constant, moments, last = posed_for_score(problem, forward.swept)
+def scoring(layout: Layout, start: Swept, problem: Problem) -> Backward:
+    """The score's terms for each step, and its totals."""
+    constant, moments, last = posed_for_score(problem, start)
     constant, nothing = repeated((constant, last), layout.lanes)
 
-    def block(later: Adjoints, found: Any) -> tuple[Adjoints, Any]:
-        xs, kept, transfers = found
-        back, recall = transposed(transfers), _recalled(kept)
+    def block(later: Adjoints, filtered: Filtered, index: Array) -> tuple[Adjoints, Found]:
+        xs, kept = (layout.read(moments, index), filtered.swept.outputs), filtered.swept.kept
+        back, recall = transposed(filtered.transfers), _recalled(kept.values)
 
         def run(start: Any) -> tuple[Swept, Adjoints]:
-            ends = sweep(SCORING, Schedule(), constant, start, xs, None, Table(kept, None))
+            ends = sweep(SCORING, Schedule(), constant, start, xs, None, kept)
             vectors = Affine(back, ends.carry.adjoint), Affine(recall, ends.carry.sources)
             return ends, Adjoints(*vectors, ends.state.information, ends.state.leverage)
 
@@ -111,17 +109,10 @@ def run_score(problem: Problem, forward: Filtered, layout: Layout) -> tuple[Prob
         swept, ends = run((Curvature(starts.information, starts.leverage, nothing[0].variances), running))
         totals = jax.tree.map(lambda a, b: (a - b).sum(-1), swept.carry.totals, swept.carry.errors)
         closed = _seams_close(starts, ends) & is_finite((ends, swept.carry.totals)).all()
-        return _settled(lane(ends, 0)), (totals, in_time_order(swept.outputs), closed)
+        return _settled(lane(ends, 0)), Found(swept.outputs, totals, closed)
 
     zero = Affine.constant(last[1].adjoint)
-    found = (layout.cut(moments), forward.swept.outputs), forward.swept.kept.values, forward.transfers
-    first, (totals, outputs, closed) = lax.scan(
-        block, Adjoints(zero, zero, zero.matrix, zero.matrix), found, reverse=True
-    )
-    running = last[1]._replace(adjoint=first.adjoint.offset, totals=jax.tree.map(lambda x: x.sum(0), totals))
-    curvature = last[0]._replace(information=first.information)
-    swept = Swept(curvature, running, layout.joined(outputs), Table(None, None), jnp.bool(True))
-    return gathered(problem, swept), closed.all()
+    return Backward(Adjoints(zero, zero, zero.matrix, zero.matrix), block)
 
 
 def _entering(first: Any, summaries: Any) -> Any:

@@ -1,7 +1,7 @@
 """The filter in lanes: first a block's covariances, which ignore the data, and then its means."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,19 @@ from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, select
 from jaxinf._core.sweep import Swept, Table
 from jaxinf.gaussian.algebra import Recall
-from jaxinf.kalman.forward import Keep, Plan, Running, Spread, filtering, first_spread, running_from
-from jaxinf.kalman.model import Moment, Problem, in_force, split_by_time, unless_padding, up_to_last
+from jaxinf.kalman.forward import Keep, Plan, Running, Spread, filtering, running_from
+from jaxinf.kalman.model import Moment, in_force, unless_padding
+from jaxinf.kalman.parallel.blocks import Filtered
 from jaxinf.kalman.parallel.lanes import (
     Affine,
-    Layout,
     accumulated,
     factors_differ,
-    in_time_order,
     is_finite,
     lane,
     meets,
     passed_on,
     repeated,
+    zeros_from,
 )
 from jaxinf.kalman.parallel.summaries import guessed_starts, responses
 from jaxinf.linalg.factor import Factor
@@ -35,32 +35,10 @@ from jaxinf.linalg.matrix import apply, identity_like, padded, product
 MOST_ATTEMPTS = 8
 
 
-class Filtered(NamedTuple):
-    """A forward pass. What only a backward pass reads stays in blocks of lanes."""
-
-    swept: Swept
-    transfers: Array | None  # for each lane, how the predicted mean at its end depends on that at its start
-    is_trusted: Array
-
-
-def run_forward(problem: Problem, observed: Array, keep: Keep, forecasts: bool, layout: Layout) -> Filtered:
-    """`jaxinf.kalman.forward.run_forward`, parallel in time."""
-    matters = jnp.ones(len(observed), bool) if forecasts else up_to_last(observed)
-    constant, moments = split_by_time(problem, matters)
-    start = first_spread(problem), problem.model.initial.mean
-    block = functools.partial(_block, keep, constant)
-    (spread, mean), (sums, trusted, found) = lax.scan(block, start, layout.cut((moments, observed)))
-    outputs, kept, transfers = found if keep == "all" else layout.joined(found)
-    total, scale, contradiction = sums[0].sum(0), sums[1].max(0), sums[2].max(0)
-    running = Running(mean, total, jnp.zeros_like(total), scale, contradiction)
-    return Filtered(
-        Swept(spread, running, outputs, Table(kept, None), jnp.bool(True)), transfers, trusted.all()
-    )
-
-
-def _block(keep: Keep, constant: Any, start: tuple[Spread, Array], xs: Any) -> tuple[Any, Any]:
+def filter_block(keep: Keep, constant: Any, start: tuple[Spread, Array], xs: Any) -> Filtered:
+    """Filter the steps `xs`, which are in lanes, from a covariance state and a predicted mean."""
     in_lanes = repeated(constant, xs[1].shape[-1])
-    ends, (plans, kept), closed = _covariances(keep, constant, start[0], xs)
+    spread, (plans, kept), closed = _covariances(keep, constant, start[0], xs)
     transfers = _transfers(in_lanes, plans, xs[0])
     starts, running, outputs = _means(keep, in_lanes, start[1], transfers, plans, xs)
 
@@ -71,9 +49,11 @@ def _block(keep: Keep, constant: Any, start: tuple[Spread, Array], xs: Any) -> t
     terms = jnp.abs(running.predicted) + apply(jnp.abs(transfers), jnp.abs(starts)) + corrections + moved
     closed &= meets(starts[..., 1:], running.predicted[..., :-1], terms[..., :-1])
 
-    sums = (running.total - running.error).sum(-1), running.scale.max(-1), running.contradiction.max(-1)
-    found = (outputs, kept, transfers) if keep == "all" else in_time_order((outputs, kept, None))
-    return (ends, lane(running.predicted, -1)), (sums, closed, found)
+    total, mean = (running.total - running.error).sum(-1), lane(running.predicted, -1)
+    running = Running(
+        mean, total, jnp.zeros_like(total), running.scale.max(-1), running.contradiction.max(-1)
+    )
+    return Filtered(Swept(spread, running, outputs, Table(kept, None), jnp.bool(True)), transfers, closed)
 
 
 def _prepared(keep: Keep, constant: Any, start: Spread, xs: Any) -> tuple[Spread, tuple[Plan, Any]]:
@@ -91,7 +71,7 @@ def _covariances(keep: Keep, constant: Any, first: Spread, xs: Any) -> tuple[Spr
     lanes = xs[1].shape[-1]
     run = functools.partial(_prepared, keep, repeated(constant, lanes), xs=xs)
     shapes = jax.eval_shape(run, repeated(first._replace(flat=None), lanes))
-    unknown, empty = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    unknown, empty = zeros_from(shapes)
     skipped, first, head = _while_flat(keep, constant, first, xs, empty)
     flat, first = first.flat, first._replace(flat=None)
     places = jnp.arange(lanes, dtype=jnp.int32)

@@ -1,6 +1,5 @@
-"""Time as blocks of lanes, and the passage from one lane to the next."""
+"""Stretches of time in lanes, on a last axis, and the passage from one lane to the next."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,44 +10,12 @@ from jax import Array
 
 from jaxinf._core.associative import prefixes
 from jaxinf.linalg.factor import Factor
-from jaxinf.linalg.matrix import apply, padded, product
-
-# The scan combines each summary about twelve times, at the price of two steps. Longer stretches add rounds.
-LONGEST_STRETCH = 32
+from jaxinf.linalg.matrix import apply, product
 
 
-class Layout(NamedTuple):
-    """The cut of a series. Its end is filled with steps at which nothing is observed."""
-
-    steps: int
-    blocks: int
-    lanes: int
-    stretch: int
-
-    @classmethod
-    def of(cls, steps: int, block: int) -> "Layout":
-        """Equal blocks of at most this many steps."""
-        stretch = min(LONGEST_STRETCH, math.isqrt(min(steps, block)))
-        blocks = -(-steps // (block // stretch * stretch))
-        return cls(steps, blocks, -(-steps // (blocks * stretch)), stretch)
-
-    def cut(self, tree: Any) -> Any:
-        """From (time, ...) to (blocks, stretch, ..., lanes), with zeros at the end."""
-
-        def cut(leaf: Array) -> Array:
-            whole = padded(leaf, (0, math.prod(self[1:]) - self.steps))
-            return jnp.moveaxis(whole.reshape(*self[1:], *leaf.shape[1:]), 1, -1)
-
-        return jax.tree.map(cut, tree)
-
-    def joined(self, tree: Any) -> Any:
-        """From (blocks, lanes, stretch, ...), as `in_time_order` leaves each block, to (time, ...)."""
-        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 3)[: self.steps], tree)
-
-
-def in_time_order(tree: Any) -> Any:
-    """A block with its lanes first."""
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tree)
+def zeros_from(shapes: Any) -> Any:
+    """Zeros in the shapes that `jax.eval_shape` gives."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def repeated(tree: Any, lanes: int) -> Any:
@@ -74,7 +41,7 @@ def passed_on(first: Any, ends: Any, reverse: bool = False) -> Any:
 def accumulated(combine: Callable[[Any, Any], Any], summaries: Any, reverse: bool = False) -> Any:
     """Each lane's summary combined with all that are taken before it."""
     order = slice(None, None, -1 if reverse else 1)
-    found = prefixes(combine, jax.tree.map(lambda leaf: leaf[order], in_time_order(summaries)))
+    found = prefixes(combine, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0)[order], summaries))
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf[order], 0, -1), found)
 
 
