@@ -73,6 +73,13 @@ Order = Sequential | Parallel | None
 SEQUENTIAL = Sequential()
 
 
+def as_order(method: Any) -> Order:
+    """The method, if an exact engine takes it."""
+    if not isinstance(method, Order):
+        raise ValueError(f"method is {method!r}: expected None, jaxinf.Sequential() or jaxinf.Parallel()")
+    return method
+
+
 def block_of(method: Order, states: int) -> int:
     """The number of steps in a block."""
     if isinstance(method, Parallel) and method.block is not None:

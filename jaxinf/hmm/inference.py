@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxinf._core.arguments import as_count, as_lag
 from jaxinf._core.maths import einsum, nan_unless
-from jaxinf._core.parallel import Order
+from jaxinf._core.parallel import Order, as_order
 from jaxinf._core.sample import PosteriorSample
 from jaxinf._core.status import Status, refuse_invalid
 from jaxinf.hmm import derivatives
@@ -39,7 +39,7 @@ def filter(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, sections III-A and V-A.
     """
-    return _call(partial(_filter, order=method), model, observations, mask)
+    return _call(partial(_filter, order=as_order(method)), model, observations, mask)
 
 
 def smooth(
@@ -64,7 +64,7 @@ def smooth(
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, sections III-B and III-C.
     """
-    return _call(partial(_smooth, pairwise=bool(pairwise), order=method), model, observations, mask)
+    return _call(partial(_smooth, pairwise=bool(pairwise), order=as_order(method)), model, observations, mask)
 
 
 def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: Order = None) -> Array:
@@ -90,7 +90,11 @@ def log_likelihood(model: HMM, observations: Any, *, mask: Any = None, method: O
     Reference: O. Cappé, E. Moulines and T. Rydén, "Inference in Hidden Markov Models", 2005, chapter 10.
     """
     return _call(
-        partial(_log_likelihood, order=method), model, observations, mask, lambda outputs: outputs[1]
+        partial(_log_likelihood, order=as_order(method)),
+        model,
+        observations,
+        mask,
+        lambda outputs: outputs[1],
     )[0]
 
 
@@ -109,7 +113,7 @@ def decode(model: HMM, observations: Any, *, mask: Any = None, method: Order = N
 
     Reference: L. Rabiner, "A tutorial on hidden Markov models", 1989, section III-B.
     """
-    return _call(partial(_decode, order=method), model, observations, mask)
+    return _call(partial(_decode, order=as_order(method)), model, observations, mask)
 
 
 def fixed_lag_smoother(model: HMM, observations: Any, lag: int, *, mask: Any = None) -> HMMFiltered:

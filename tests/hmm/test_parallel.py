@@ -179,6 +179,8 @@ def test_other_models_and_verbs_refuse_the_methods():
     model, log = padded([0.5, 0.5], RARE, np.zeros((3, 2)))
     with pytest.raises(ValueError, match="block is 0"):
         ji.filter(model, log, method=ji.Parallel(0))
+    with pytest.raises(ValueError, match="method is 'parallel'"):
+        ji.hmm.filter(model, log, method="parallel")
     with pytest.raises(ValueError, match="lag"):
         ji.smooth(model, log, lag=1, method=PARALLEL)
     with pytest.raises(ValueError, match="takes an HMM or a LinearGaussianSSM, not a MarkovChain"):
