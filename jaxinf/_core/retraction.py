@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+
+from jaxinf._core import lapack
+from jaxinf._core.maths import matmul
 
 MOST_TRIALS = 200
 EXACT_STEPS = 4  # from the solution, each makes one more order of its derivatives exact
@@ -37,8 +39,8 @@ def _gap(start: Any, end: Any, step: Array) -> Array:
 
 def _corrector(start: Any, step: Array) -> Callable[[Array], Array]:
     """From a gap to the change of the step that closes it, to first order."""
-    basis, triangle = jnp.linalg.qr(jax.jacfwd(lambda step: _numbers(start.retract(step)))(step))
-    return lambda gap: solve_triangular(triangle, gap @ basis)
+    basis, triangle = lapack.qr(jax.jacfwd(lambda step: _numbers(start.retract(step)))(step))
+    return lambda gap: lapack.solve_triangular(triangle, matmul(gap, basis))
 
 
 def _search(start: Any, end: Any, zero: Array) -> Array:

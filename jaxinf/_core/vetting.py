@@ -37,7 +37,7 @@ _CALLS = """
     remat2 scan while xla_metadata_call
 """
 SAFE = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES} {_CALLS}".split())
-_LAPACK = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
+_LAPACK = {"cholesky", "eigh", "lapack_routine", "lu", "qr", "svd", "triangular_solve"}
 _DTYPES = {*map(np.dtype, ("bool", "int32", "int64", "float32", "float64")), jax.dtypes.float0}
 
 

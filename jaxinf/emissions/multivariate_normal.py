@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jaxinf._core import lapack
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.kernel import tuned
 from jaxinf._core.loop import at
@@ -77,7 +78,7 @@ class MultivariateNormal(Gaussians):
 
     def parameter_checks(self) -> list[Check]:
         status, covs = Status.INVALID_EMISSION, lax.stop_gradient(self.stacked()[1])
-        definite = (jnp.diagonal(jnp.linalg.cholesky(covs), axis1=1, axis2=2) > 0).all(1)
+        definite = (jnp.diagonal(lapack.cholesky(covs), axis1=1, axis2=2) > 0).all(1)
         holds = (definite & jax.vmap(is_symmetric)(covs)).reshape(self.covs.shape[:-2])
         return [
             Check(jnp.isfinite(self.means), status, "emission.means holds a NaN or infinite value"),
@@ -105,7 +106,7 @@ class MultivariateNormal(Gaussians):
     def sample(self, key: Array, states: Array) -> Array:
         means, covs = self.stacked()
         noise = jax.random.normal(key, (len(states), means.shape[1]), means.dtype)
-        roots = jnp.broadcast_to(jnp.linalg.cholesky(covs), (len(means), *covs.shape[1:]))
+        roots = jnp.broadcast_to(lapack.cholesky(covs), (len(means), *covs.shape[1:]))
         return means[states] + (roots[states] * noise[:, None]).sum(2)
 
     def moments(self) -> tuple[Array, Array]:
@@ -176,9 +177,9 @@ class _Conditioned(NamedTuple):
 
 def whitening(covs: Array) -> tuple[Array, Float[Array, " covariance"]]:
     """The inverses of the Cholesky factors, and the log-densities at the means."""
-    roots = jnp.linalg.cholesky(covs)
+    roots = lapack.cholesky(covs)
     identity = jnp.broadcast_to(jnp.eye(covs.shape[1], dtype=covs.dtype), covs.shape)
-    whiten = lax.linalg.triangular_solve(roots, identity, left_side=True, lower=True)
+    whiten = lapack.solve_triangular(roots, identity, lower=True)
     return whiten, -(jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)) + math.log(math.tau) / 2).sum(1)
 
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
+from jaxinf._core import lapack
 from jaxinf._core.kernel import member_by_member, one_kernel, tuned
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero
@@ -86,7 +86,7 @@ def _by_cholesky(matrix: Array, sizes: Array) -> tuple[Elimination, Array]:
     """The elimination, and whether it holds: only rows of zeros may make the matrix singular."""
     empty = jnp.all(matrix == 0, axis=1)
     null = jnp.diag(empty.astype(matrix.dtype))
-    root = lax.linalg.cholesky(matrix + null, symmetrize_input=False)
+    root = lapack.cholesky(matrix + null, symmetrize_input=False)
     whitener = jnp.where(empty[:, None], 0, _inverse_of_lower(root))
     # The trace of the scaled inverse bounds its largest eigenvalue, so pivoting would refuse no pivot.
     is_clear = (_lengths(whitener, sizes) ** 2).sum() * resolution(matrix.dtype) < 1
@@ -98,7 +98,7 @@ def _inverse_of_lower(lower: Array) -> Array:
     """By halves, since a solve with the identity spends two thirds of its work on zeros."""
     n, half = len(lower), len(lower) // 2
     if n <= LARGEST_INVERTED_WHOLE:
-        return solve_triangular(lower, jnp.eye(n, dtype=lower.dtype), lower=True)
+        return lapack.solve_triangular(lower, jnp.eye(n, dtype=lower.dtype), lower=True)
     upper_left, lower_right = _inverse_of_lower(lower[:half, :half]), _inverse_of_lower(lower[half:, half:])
     corner = -product(lower_right, product(lower[half:, :half], upper_left))
     return jnp.block([[upper_left, jnp.zeros_like(corner.T)], [corner, lower_right]])

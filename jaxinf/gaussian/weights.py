@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
+from jaxinf._core import lapack
 from jaxinf._core.arguments import as_float, expect_broadcast
 from jaxinf._core.kernel import one_kernel, tuned
 from jaxinf._core.maths import matmul, select, sqrt_or_zero
@@ -144,9 +144,9 @@ def _cholesky(matrices: Array, least_share: float) -> tuple[Array, Array, Array]
     if matrices.shape[-1] <= SMALL:
         lower, inverse, is_positive = cholesky_and_inverse(usable)
     else:
-        is_positive = jnp.all(jnp.isfinite(jnp.linalg.cholesky(lax.stop_gradient(usable))), axis=(-2, -1))
-        lower = jnp.linalg.cholesky(jnp.where(is_positive[..., None, None], usable, identity))
-        inverse = solve_triangular(lower, identity, lower=True)
+        is_positive = jnp.all(jnp.isfinite(lapack.cholesky(lax.stop_gradient(usable))), axis=(-2, -1))
+        lower = lapack.cholesky(jnp.where(is_positive[..., None, None], usable, identity))
+        inverse = lapack.solve_triangular(lower, identity, lower=True)
     inflation = jnp.sum(lax.stop_gradient(inverse) ** 2, axis=-2) * jnp.sum(constant * identity, axis=-1)
     return lower, inverse, is_usable & is_positive & jnp.all(inflation * least_share < 1, axis=-1)
 

@@ -5,8 +5,9 @@ import itertools
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import einsum
 from jaxinf._core.records import record
 from jaxinf.graph.jacobian import Jacobian
@@ -31,7 +32,7 @@ class DenseElimination:
         else:
             total = gram(dataclasses.replace(jacobian, priors=[])) + self.prior_gram
         matrix = total * jnp.outer(units, units) + jnp.diag(extra)
-        return lax.linalg.cholesky(matrix.T, symmetrize_input=False).T.ravel()
+        return lapack.cholesky(matrix.T, symmetrize_input=False).T.ravel()
 
     def solve(self, factored: Array, b: Vector) -> Vector:
         """The factored matrix's inverse times b."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, matmul, nan_unless
 from jaxinf._core.status import Check, Status, first_failure
 from jaxinf.graph import soft_modes
@@ -120,15 +121,15 @@ def _by_iteration(
         return jnp.where(is_soft, direction - image, image)[free]
 
     def one_pass(_: Array, pairs: tuple[Array, Array]) -> tuple[Array, Array]:
-        basis = jnp.linalg.qr(lax.map(improved, pairs).T)[0].T
+        basis = lapack.qr(lax.map(improved, pairs).T)[0].T
         images = lax.map(lambda direction: ravel(jacobian.push(whole(direction))), basis)
-        _, strains, mixtures = jnp.linalg.svd(compressed(images.T))
+        _, strains, mixtures = lapack.svd(compressed(images.T))
         return matmul(mixtures[::-1], basis), strains[::-1]
 
     probes = soft_modes.scrambled(jnp.arange(count * len(free), dtype=jnp.uint32)).astype(norms.dtype)
     start = probes.reshape(count, -1) / 2**23, jnp.ones(count, norms.dtype)
     modes, strains = lax.fori_loop(0, PASSES, one_pass, start)
-    steps = jnp.linalg.qr((modes / jnp.where(norms > 0, norms, 1)[free][None]).T)[0].T
+    steps = lapack.qr((modes / jnp.where(norms > 0, norms, 1)[free][None]).T)[0].T
     is_resolved = (count == len(free)) | (strains[-1] ** 2 >= SOFT * jitter)
     return _result(jax.vmap(whole)(steps), strains, jacobian), is_resolved
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinf._core.kernel import in_turn
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.records import record
 from jaxinf.graph.jacobian import by_kind
 from jaxinf.graph.topology import Kind
-from jaxinf.linalg.roots import column_lengths, compressed, rank_tolerance, thin_svd
+from jaxinf.linalg.roots import column_lengths, compressed, rank_tolerance
 
 
 @record
@@ -36,10 +36,10 @@ def dense_null_space(rows: Array, is_present: Array, kinds: tuple[Kind, ...]) ->
     root = compressed(rows * divide_or_zero(1, lengths)[None])
     # An absent coordinate gets a singular value above all the others.
     top = 2 * len(lengths) ** 0.5
-    _, values, axes = thin_svd(jnp.concatenate([root, top * jnp.diag(~is_present).astype(root.dtype)]))
+    _, values, axes = lapack.svd(jnp.concatenate([root, top * jnp.diag(~is_present).astype(root.dtype)]))
     values, axes = values[::-1], axes[::-1]
     is_null = values <= rank_tolerance(rows.dtype)
-    directions = in_turn(jnp.linalg.qr)((axes / jnp.where(lengths > 0, lengths, 1)[None]).T)[0].T
+    directions = lapack.qr((axes / jnp.where(lengths > 0, lengths, 1)[None]).T)[0].T
     basis = jnp.where(is_null[:, None] & is_present[None], directions, 0)
     return NullSpace(
         jnp.sum(is_null, dtype=jnp.int32),

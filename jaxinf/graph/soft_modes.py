@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, matmul, sqrt_or_zero
 from jaxinf._core.members import rarely
 from jaxinf.graph.elimination import Elimination, Factored
@@ -136,8 +137,8 @@ def _measured(
 
     modes, images, passes = lax.map(refined, root)
     unused = jnp.diag(jnp.arange(MOST_MODES, dtype=count.dtype) >= count).astype(root.dtype)
-    triangle = jnp.linalg.qr(jnp.concatenate([unused, images.T]), mode="r")
-    _, strains, mixtures = jnp.linalg.svd(triangle)
+    triangle = lapack.qr_triangle(jnp.concatenate([unused, images.T]))
+    _, strains, mixtures = lapack.svd(triangle)
     modes = matmul(mixtures, modes)
     sizes = jnp.sqrt(jnp.sum(modes**2, axis=1))
     is_free, is_held = strains < noise * sizes, strains >= resolution * sizes

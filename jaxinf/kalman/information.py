@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.algorithm import Algorithm
 from jaxinf._core.maths import einsum
 from jaxinf._core.members import in_any_member, rarely
@@ -172,14 +172,14 @@ def _collapse(
 
     def by_cholesky() -> tuple[list[Array], Array]:
         cov = jnp.where(observed[:, None] & observed[None], emission.cov, jnp.diag(variances))
-        root = lax.linalg.cholesky(symmetric_part(cov), symmetrize_input=False)
-        return [solve_triangular(root, block.T, lower=True).T for block in rows], diagonal(root) ** 2
+        root = lapack.cholesky(symmetric_part(cov), symmetrize_input=False)
+        return [lapack.solve_triangular(root, block.T, lower=True).T for block in rows], diagonal(root) ** 2
 
     def by_scaling() -> tuple[list[Array], Array]:
         return [block / jnp.sqrt(variances)[None] for block in rows], variances
 
     (sensors, values), pivots = lax.cond(correlated, by_cholesky, by_scaling)
-    basis, root = jnp.linalg.qr(sensors.T)
+    basis, root = lapack.qr(sensors.T)
     # A diffuse direction would be fixed by a sensor made of rounding errors.
     root = jnp.where(jnp.abs(root) <= 32 * eps * jnp.linalg.norm(sensors, axis=1)[None], 0, root)
     explained = einsum("tm,mk->tk", values, basis)

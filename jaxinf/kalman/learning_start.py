@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, matmul, select, sqrt_or_zero
 from jaxinf.kalman.learning_regressions import (
     maximized,
@@ -130,7 +131,7 @@ def _with_scaled_noise(problem: Problem, key: Array | None) -> Any:
             scales = sqrt_or_zero(divide_or_zero(1, information))
             gram = scales[:, None] * matmul(weighted.T, emission) * scales[None]
             wanted[f"{name}.mean"] = mean + scales * matmul(
-                jnp.linalg.pinv(gram), scales * matmul(residual, weighted)
+                lapack.pinv(gram), scales * matmul(residual, weighted)
             )
     return _where_learnt(problem, wanted)
 
@@ -160,7 +161,7 @@ def _from_subspace(problem: Problem, start: Any, key: Array) -> Any:
     cov = (moments.scatter if centred else moments.squares()) / moments.weight
     ridge = jnp.diagonal(moments.scatter) / moments.weight**2 + 64 * jnp.finfo(dtype).eps * jnp.diagonal(cov)
     whiten = [inverse_root((cov + jnp.diag(ridge))[side, side])[0] for side in (past, future)]
-    directions = jnp.linalg.svd(einsum("ia,ab,jb->ij", whiten[0], cov[past, future], whiten[1]))[0][:, :n]
+    directions = lapack.svd(einsum("ia,ab,jb->ij", whiten[0], cov[past, future], whiten[1]))[0][:, :n]
     readout, origin = matmul(directions.T, whiten[0]), moments.mean[past] * float(centred)
 
     def regress(model: Any, readout: Array) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import constant_unless, nan_unless, select
 from jaxinf._core.records import record
 from jaxinf._core.rules import with_its_rule
@@ -153,13 +154,13 @@ def _stable_gain(system: _System) -> tuple[Array, Array]:
     def double(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, power, learned, cov, *_ = state
         shrunk, filtered = jnp.split(
-            jnp.linalg.solve(identity + product(cov, learned), jnp.concatenate([power, cov], axis=1)),
+            lapack.solve(identity + product(cov, learned), jnp.concatenate([power, cov], axis=1)),
             2,
             axis=1,
         )
         learned += symmetric_part(product(power.T, product(learned, shrunk)))
         cov += _sandwich(power, filtered)
-        gain = jnp.linalg.solve(identity + product(cov, seen), product(cov, sensors.T))
+        gain = lapack.solve(identity + product(cov, seen), product(cov, sensors.T))
         gain *= units[:, None] * lax.rsqrt(noise)[None]
         stable = is_stable(_closed_loop(system, gain) * (1 + MARGIN * limits.eps))
         return count + 1, product(power, shrunk), learned, cov, gain, stable

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, matmul, sqrt_or_zero
 from jaxinf.gaussian import Gaussian
 from jaxinf.kalman.model import LinearGaussianSSM, Problem, in_force, split_by_time
@@ -114,9 +114,9 @@ def _basis(fit: _Regression, guide: Guide, at_each_step: bool = False) -> _Basis
     scaled, lower = _orthonormalized(lax.stop_gradient(rows) * fit.scales[None])
     directions = scaled * fit.scales[None]
     whole = lax.stop_gradient(design * jnp.sqrt(fit.steps.precisions).reshape(-1, 1))
-    mixing = solve_triangular(_orthonormalized(matmul(directions, whole.T))[1], identity, lower=True).T
+    mixing = lapack.solve_triangular(_orthonormalized(matmul(directions, whole.T))[1], identity, lower=True).T
     if at_each_step:
-        early = solve_triangular(lower, identity, lower=True)
+        early = lapack.solve_triangular(lower, identity, lower=True)
         norms = jnp.abs(lower).sum(1)
         distinct = jnp.all(jnp.abs(early) * norms[None] < float(jnp.finfo(dtype).eps) ** (-1 / 4))
         mixing = jnp.where(distinct, early, mixing)
@@ -155,8 +155,8 @@ def _posterior(basis: _Basis, information: Array, pull: Array, rank: Array) -> t
     used, identity = jnp.arange(len(pull)) < rank, jnp.eye(len(pull), dtype=pull.dtype)
     information = jnp.where(used[:, None] & used[None], information, identity)
     # At the first steps of a faint start it is singular to rounding, and a NaN would reach every gradient.
-    lower = jnp.linalg.cholesky(information * (1 + 4 * len(pull) * jnp.finfo(pull.dtype).eps * identity))
-    whiten = jnp.where(used[:, None], solve_triangular(lower, identity, lower=True), 0)
+    lower = lapack.cholesky(information * (1 + 4 * len(pull) * jnp.finfo(pull.dtype).eps * identity))
+    whiten = jnp.where(used[:, None], lapack.solve_triangular(lower, identity, lower=True), 0)
     root, row_space = matmul(basis.columns, whiten.T), jnp.where(used[:, None], basis.row_space, 0)
     shift = matmul(root, matmul(whiten, pull))
     shift = jnp.where(used.all(), shift, matmul(matmul(row_space, shift), row_space))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, select
 from jaxinf.learning.names import named_leaves, with_leaves
 from jaxinf.learning.patterns import Kind, Pattern, Patterns
@@ -78,7 +79,7 @@ def _within_range(pattern: Pattern, value: Array, change: Array) -> Array:
         return value + change
     if pattern.kind is Kind.COVARIANCE:
         whiten = inverse_root(value)[0]
-        shrinkage = -jnp.linalg.eigvalsh(einsum("...ai,...ij,...bj->...ab", whiten, change, whiten)).min()
+        shrinkage = -lapack.eigh(einsum("...ai,...ij,...bj->...ab", whiten, change, whiten))[0].min()
         return value + change * ((1 - LEAST_SHARE) / jnp.maximum(shrinkage, 1 - LEAST_SHARE))
     moved = jnp.maximum(value + change, LEAST_SHARE * value)
     if pattern.kind is Kind.PROBABILITY:

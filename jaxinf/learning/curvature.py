@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import matmul
 from jaxinf.learning.descent import Objective
 
@@ -38,7 +39,7 @@ class Curvature(NamedTuple):
         is_idle = ~kept.any(0) | (self.values == jnp.inf)
         kept = jnp.where(is_idle[None], 0, kept)
         inner = matmul(kept.T, matmul(self.information, kept)) + jnp.diag(is_idle.astype(kept.dtype))
-        return matmul(kept, jnp.linalg.solve(inner, kept.T))
+        return matmul(kept, lapack.solve(inner, kept.T))
 
 
 def curvature_at(objective: Objective, centre: Array, step: Array) -> Curvature:
@@ -66,7 +67,7 @@ def curvature_at(objective: Objective, centre: Array, step: Array) -> Curvature:
     units = jnp.where(varies, jnp.where(is_flat, 1, abs(own)) ** -0.5, 0)
     scaled = jnp.where((is_flat[:, None] | is_flat[None]), 0, constant * units[:, None] * units[None])
     # The held coordinates get an eigenvalue that no other can have, so that they mix with none.
-    values, vectors = jnp.linalg.eigh(scaled + jnp.diag(jnp.where(varies, 0, count + 1).astype(own.dtype)))
+    values, vectors = lapack.eigh(scaled + jnp.diag(jnp.where(varies, 0, count + 1).astype(own.dtype)))
     # Beside a curved ridge, the curvature along it is of the order of the gradient.
     doubt = 3 * jnp.linalg.norm(jnp.where(is_flat, 0, units * gradient)) + eps ** (2 / 3)
     values = jnp.where(jnp.where(varies[:, None], 0, vectors**2).sum(0) > 0.5, jnp.inf, values)

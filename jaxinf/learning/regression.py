@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, sqrt_or_zero
 from jaxinf.learning.moments import Moments
 from jaxinf.learning.patterns import FIXED, ZERO, Kind, Pattern
@@ -135,11 +136,9 @@ def inverse_root(cov: Array) -> tuple[Array, Array]:
     )
     scales = divide_or_zero(1, deviations)
     diagonal = 1 + 8 * cov.shape[-1] * float(jnp.finfo(cov.dtype).eps)
-    root = jnp.linalg.cholesky(
-        jnp.where(identity > 0, diagonal, scales[..., None] * cov * scales[..., None, :])
-    )
+    root = lapack.cholesky(jnp.where(identity > 0, diagonal, scales[..., None] * cov * scales[..., None, :]))
     pivots = jnp.diagonal(root, axis1=-2, axis2=-1) * jnp.where(deviations > 0, deviations, 1)
-    whiten = lax.linalg.triangular_solve(root, identity, left_side=True, lower=True) * scales[..., None, :]
+    whiten = lapack.solve_triangular(root, identity, lower=True) * scales[..., None, :]
     return whiten, 2 * jnp.log(pivots).sum(-1)
 
 

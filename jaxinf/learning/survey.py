@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, matmul
 
 MOST_ATTEMPTS = 7
@@ -180,7 +181,7 @@ class Surveyor:
         hessian = jnp.where(
             moves[:, None] & moves[None], hessian + hessian.T, jnp.eye(len(free), dtype=self.dtype)
         )
-        values, vectors = jnp.linalg.eigh(hessian)
+        values, vectors = lapack.eigh(hessian)
         along = matmul(slopes, vectors)
         # Far from a maximum the damping keeps a step within the scale of one observation.
         damped = abs(values) + jnp.sqrt((slopes**2).sum() / size) + self.eps**0.5

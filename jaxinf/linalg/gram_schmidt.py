@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.kernel import Function, fenced, one_kernel, tuned
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
@@ -147,7 +148,7 @@ def _by_lapack(factor: Factor, floors: Array) -> Factor:
     cov = einsum("ik,jk->ij", roots, roots)
     variances = diagonal(cov)
     absent = variances == 0
-    root = lax.linalg.cholesky(cov + jnp.diag(absent.astype(cov.dtype)), symmetrize_input=False)
+    root = lapack.cholesky(cov + jnp.diag(absent.astype(cov.dtype)), symmetrize_input=False)
     pivots = diagonal(root) ** 2
     accurate = jnp.all(absent | ((pivots * MOST_SHRINKAGE >= variances) & ~_is_negligible(pivots, floors)))
     return lax.cond(accurate, lambda: _from_root(root, absent), lambda: householder(factor, floors))
@@ -158,7 +159,7 @@ def householder(factor: Factor, floors: Array) -> Factor:
     # QR under a block of zeros is modified Gram-Schmidt, rounding errors included (Björck and Paige, 1992).
     # Without the zeros a small variance is lost beside a large one.
     roots = factor.loadings * jnp.sqrt(factor.variances)[None]
-    root = jnp.linalg.qr(padded(roots, (0, 0), (len(floors), 0)).T, mode="r").T
+    root = lapack.qr_triangle(padded(roots, (0, 0), (len(floors), 0)).T).T
     pivoted_on_noise = jnp.any((diagonal(root) != 0) & _is_negligible(diagonal(root) ** 2, MARGIN * floors))
     return lax.cond(
         pivoted_on_noise,

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.kernel import fenced
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import einsum
@@ -103,7 +103,7 @@ def invert_unit_lower(
     if len(lower) > most_looped:
 
         def solve(lower: Array, identity: Array) -> Array:
-            return solve_triangular(lower, identity, lower=True, unit_diagonal=True)
+            return lapack.solve_triangular(lower, identity, lower=True, unit_diagonal=True)
 
         return (solve if lower.ndim == 2 else jax.vmap(solve, -1, -1))(lower, identity)
 

@@ -7,9 +7,9 @@ matrix-vector products, which can be compiled into one kernel; large ones use th
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.devices import AnyMesh, collected, on_each_device, summed
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
@@ -75,12 +75,12 @@ def _by_cholesky(columns: Array, target: Array, mesh: AnyMesh | None = None) -> 
     squares = jnp.append(jnp.diagonal(gram), square)
     in_range = jnp.all((squares > limits.tiny / limits.eps**2) & (squares < limits.max))
     norms, target_norm = jnp.sqrt(squares[:-1]), jnp.sqrt(squares[-1])
-    factor = lax.linalg.cholesky(gram / jnp.outer(norms, norms), symmetrize_input=False).T
+    factor = lapack.cholesky(gram / jnp.outer(norms, norms), symmetrize_input=False).T
     # Pivots alone can miss a bad condition number; one step of inverse iteration does not.
     probe = jnp.cos(jnp.arange(len(norms), dtype=target.dtype) ** 2)
     sides = jnp.stack([products / norms / target_norm, probe], axis=1)
-    projection, amplified = solve_triangular(factor, sides, trans=1).T
-    inverse_norm = length(solve_triangular(factor, amplified / length(amplified)))
+    projection, amplified = lapack.solve_triangular(factor, sides, transposed=True).T
+    inverse_norm = length(lapack.solve_triangular(factor, amplified / length(amplified)))
     is_accurate = in_range & (limits.eps * inverse_norm**2 < 1e-3)
     return Triangle(factor, norms, projection, target_norm), is_accurate
 
@@ -114,10 +114,10 @@ def _by_orthogonalization(columns: Array, target: Array, mesh: AnyMesh | None = 
     work = work * divide_or_zero(1, sizes)[:, None]
     if mesh is not None:
         # The factors of the parts, stacked, have the factor of the whole (Demmel et al., 2012).
-        factors = on_each_device(lambda own: jnp.linalg.qr(own, mode="r"), mesh, work.T)
+        factors = on_each_device(lambda own: lapack.qr_triangle(own), mesh, work.T)
         work = lax.collapse(collected(factors, mesh), 0, 2).T
     if work.shape[1] > unknowns + 1 and not is_small(unknowns, rows):
-        work = jnp.linalg.qr(work.T, mode="r").T
+        work = lapack.qr_triangle(work.T).T
     norms = jnp.sqrt(_matvec(work**2, jnp.ones_like(work[0])))
     upper = _gram_schmidt(work, norms, 2 * rows**0.25 * float(jnp.finfo(work.dtype).eps))
     upper = upper * divide_or_zero(1, norms)[None, :]
@@ -173,7 +173,7 @@ def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transpose
     size = len(b)
     if size > MOST_LOOPED_COLUMNS:
         factor = jnp.where(jnp.eye(size, dtype=bool) & (factor == 0), 1, factor)
-        return solve_triangular(factor, b, trans=int(transposed))
+        return lapack.solve_triangular(factor, b, transposed=transposed)
     inverse_pivots = 1 / jnp.where(is_dependent(factor), 1, diagonal(factor))
 
     def substitute(i: Array, x: Array) -> Array:

@@ -8,17 +8,15 @@ Reference: Demmel, Schubert, Sommer, Cremers and Usenko, "Square root marginaliz
 bundle adjustment" (2021).
 """
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
-from jaxinf._core.kernel import in_turn
+from jaxinf._core import lapack
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.rules import with_its_rule
@@ -41,11 +39,6 @@ def _row_sums(matrix: Array) -> Array:
     return einsum("ij,j->i", matrix, jnp.ones(matrix.shape[1], matrix.dtype))
 
 
-def thin_svd(rows: Float[Array, "m n"]) -> tuple[Array, Array, Array]:
-    """U, the singular values and Vᵀ."""
-    return in_turn(partial(jnp.linalg.svd, full_matrices=False))(rows)  # type: ignore[no-any-return]
-
-
 def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
     """A square root with the same products of columns.
 
@@ -56,7 +49,7 @@ def compressed(rows: Float[Array, "m n"]) -> Float[Array, "n n"]:
 
 @jax.custom_jvp
 def _compressed(rows: Array) -> Array:
-    return in_turn(partial(jnp.linalg.qr, mode="r"))(rows)
+    return lapack.qr_triangle(rows)
 
 
 @_compressed.defjvp
@@ -67,7 +60,7 @@ def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 @jax.custom_jvp
 def _decomposed(rows: Array) -> tuple[Array, Array]:
-    return tuple(in_turn(jnp.linalg.qr)(rows))
+    return tuple(lapack.qr(rows))
 
 
 @_decomposed.defjvp
@@ -78,7 +71,7 @@ def _decomposed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any
     units = divide_or_zero(1, column_lengths(root))
     # An exact fit makes b depend on A, and a change of b alone must then not turn the basis.
     units = units.at[-1].multiply(jnp.finfo(root.dtype).eps ** 0.25)
-    inverse = units[:, None] * jnp.linalg.pinv(root * units[None], rtol=rank_tolerance(root.dtype))
+    inverse = units[:, None] * lapack.pinv(root * units[None], rtol=rank_tolerance(root.dtype))
     outside = change - einsum("ki,ij->kj", basis, inside)
     return (basis, root), (einsum("kj,ji->ki", outside, inverse), inside)
 
@@ -131,8 +124,8 @@ def _marginalized(rows: Array, is_removed: Array) -> tuple[Array, Array]:
 
 def _orthonormal(columns: Array) -> tuple[Array, Array]:
     """Q and R⁻¹."""
-    basis, triangle = jnp.linalg.qr(columns)
-    return basis, solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
+    basis, triangle = lapack.qr(columns)
+    return basis, lapack.solve_triangular(triangle, jnp.eye(len(triangle), dtype=triangle.dtype))
 
 
 @_marginalized.defjvp
@@ -143,7 +136,7 @@ def _marginalized_rule(primals: tuple[Array, Array], tangents: tuple[Array, Any]
 
     # Rows of their own make the other columns independent, and keep them out of the projection.
     constant, spare = lax.stop_gradient(rows), jnp.diag((~is_pivot).astype(rows.dtype))
-    basis, recipe = in_turn(_orthonormal)(jnp.concatenate([constant * units[None], spare]))
+    basis, recipe = _orthonormal(jnp.concatenate([constant * units[None], spare]))
 
     def projected(rows: Array) -> Array:
         moved = basis + jnp.pad(

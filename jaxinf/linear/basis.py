@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float, Int
 
+from jaxinf._core import lapack
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.members import rarely
@@ -73,8 +73,8 @@ def _orthonormalizer(a: Array, used: Array | None = None) -> tuple[Array, Array]
     spare = jnp.zeros_like(identity) if used is None else jnp.where(used[None], 0, identity)
     if not is_small(n, len(a)):
         gram = transposed_product(a, a)
-        lower = lax.linalg.cholesky(gram + spare, symmetrize_input=False)
-        return solve_triangular(lower, identity, lower=True).T, diagonal(gram)
+        lower = lapack.cholesky(gram + spare, symmetrize_input=False)
+        return lapack.solve_triangular(lower, identity, lower=True).T, diagonal(gram)
 
     def border(k: Array, rows: Array) -> Array:
         products = jnp.sum(a.T * at(a.T, k)[None], 1) + at(spare, k)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxinf._core import lapack
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.matrix import outer
@@ -42,7 +43,7 @@ def echelon_form(a: Float[Array, "m n"], rtol: Array | None) -> Echelon:
     """
     rounding = rounding_share(a)
     level = rounding if rtol is None else rtol
-    a = jnp.linalg.qr(a, mode="r") if a.shape[0] > a.shape[1] else a
+    a = lapack.qr_triangle(a) if a.shape[0] > a.shape[1] else a
     p, n = a.shape
     norms, index = jnp.linalg.norm(a, axis=0), np.arange(n, dtype=np.int32)
     columns = a * divide_or_zero(1, norms)[None]

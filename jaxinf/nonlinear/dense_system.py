@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.devices import AnyMesh
 from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.members import rarely
@@ -132,7 +133,7 @@ class DenseSystem(System):
         # This scaling removes the arbitrary scale of a parameter that has had no effect so far.
         size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diagonal(matrix)), (self.column_norms / scale) ** 2))
         size = jnp.where(size > 0, size, 1)
-        curvatures, axes = jnp.linalg.eigh(matrix / size[:, None] / size[None, :])
+        curvatures, axes = lapack.eigh(matrix / size[:, None] / size[None, :])
         slopes = matmul(self.gradient(scale) / size, axes)
         largest = jnp.max(jnp.abs(curvatures))
         decrease = jnp.sum(divide_or_zero(slopes**2, jnp.maximum(jnp.abs(curvatures), eps * largest))) / 2
@@ -171,7 +172,7 @@ class DenseSystem(System):
             is_dependent(bound.factor)[:, None], 0, divide_or_zero(rows, bound.column_norms[None])
         )
         images = matmul(basis, factor.T)
-        curvatures, axes = jnp.linalg.eigh(matmul(images, images.T) + matmul(matmul(basis, bend), basis.T))
+        curvatures, axes = lapack.eigh(matmul(images, images.T) + matmul(matmul(basis, bend), basis.T))
         roots = jnp.sqrt(jnp.maximum(jnp.abs(curvatures), jnp.finfo(bend.dtype).eps))
         columns = matmul(bound.factor.T * bound.column_norms[:, None], axes * roots[None])
         new = triangularize(columns, matmul(bound.projection * bound.target_norm, axes) / roots)
@@ -191,7 +192,7 @@ class DenseSystem(System):
             # Of all the changes of x that have one effect, this picks the shortest, as the steps do.
             null = jnp.where(is_null[:, None], basis, 0)
             gram = matmul(null, null.T) + jnp.where(is_null[:, None], 0, identity)
-            within = matmul(matmul(basis, null.T), jnp.linalg.solve(gram, null))
+            within = matmul(matmul(basis, null.T), lapack.solve(gram, null))
             return jnp.where(is_null[:, None], basis, basis - within)
 
         basis = rarely(self.is_deficient, off_the_null_space, basis)

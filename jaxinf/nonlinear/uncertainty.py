@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import constant_unless, divide_or_zero, matmul, nan_unless, sqrt_or_zero
 from jaxinf._core.records import record
 from jaxinf.gaussian.distributions import Gaussian
@@ -107,9 +108,7 @@ def laplace(problem: Problem, x: Vector, like: Any, is_solution: Array) -> Uncer
     kept = jnp.where(is_null[:, None], 0, basis)
     nearly_orthonormal = matmul(kept, columns)
     gram = matmul(nearly_orthonormal, nearly_orthonormal.T) + jnp.diag(is_null.astype(x.dtype))
-    inverse = jax.scipy.linalg.solve_triangular(
-        jnp.linalg.cholesky(gram), jnp.eye(len(x), dtype=x.dtype), lower=True
-    )
+    inverse = lapack.solve_triangular(lapack.cholesky(gram), jnp.eye(len(x), dtype=x.dtype), lower=True)
     root = matmul(inverse, kept)
 
     trade_offs = _trade_offs(system, basis, is_null & ~is_fixed)
@@ -136,7 +135,7 @@ def _trade_offs(system: DenseSystem, basis: Array, is_null: Array) -> Array:
     directions = basis * jnp.where(norms > 0, norms, 1)[None]
     null = jnp.where(is_null[:, None], directions, 0)
     gram = matmul(null, null.T) + jnp.diag((~is_null).astype(basis.dtype))
-    projector = matmul(null.T, jnp.linalg.solve(gram, null))
+    projector = matmul(null.T, lapack.solve(gram, null))
     # Rounding leaks the null space into each parameter in proportion to that parameter's own standard error.
     others = jnp.where(is_dependent(system.triangle.factor)[:, None], 0, directions)
     leak = jnp.minimum(100 * eps * (1 + jnp.sqrt(jnp.sum(others**2, axis=0))), 0.01)

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
-from jaxinf._core.kernel import in_turn
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum, nan_unless
 from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Check
@@ -18,7 +17,7 @@ from jaxinf.graph.stacks import take, where_rows
 from jaxinf.graph.window.folding import Model
 from jaxinf.graph.window.problem import posed
 from jaxinf.graph.window.slots import Contents, Variables, known
-from jaxinf.linalg.roots import column_lengths, compressed, marginalized, rank_tolerance, thin_svd
+from jaxinf.linalg.roots import column_lengths, compressed, marginalized, rank_tolerance
 from jaxinf.nonlinear.arguments import ravel
 
 
@@ -74,7 +73,7 @@ def covariance_of(
 def _inverse_square(root: Array) -> Array:
     """(RᵀR)⁻¹, which is infinite between coordinates that are free. The columns were of length one."""
     size, tolerance = root.shape[1], rank_tolerance(root.dtype)
-    _, values, axes = thin_svd(jnp.pad(lax.stop_gradient(root), ((0, size), (0, 0))))
+    _, values, axes = lapack.svd(jnp.pad(lax.stop_gradient(root), ((0, size), (0, 0))))
     free = jnp.where((values <= tolerance)[:, None], axes, 0)
     projector = einsum("ki,kj->ij", free, free)
     inverse = _gram_inverse(jnp.concatenate([root, free]))
@@ -91,7 +90,7 @@ def _inverse_square(root: Array) -> Array:
 @jax.custom_jvp
 def _gram_inverse(rows: Array) -> Array:
     """(AᵀA)⁻¹. JAX's own rules would multiply in low precision on accelerators."""
-    inverse = in_turn(solve_triangular)(compressed(rows), jnp.eye(rows.shape[1], dtype=rows.dtype))
+    inverse = lapack.solve_triangular(compressed(rows), jnp.eye(rows.shape[1], dtype=rows.dtype))
     return einsum("ik,jk->ij", inverse, inverse)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float, Int
 
+from jaxinf._core import lapack
 from jaxinf._core.maths import einsum
 from jaxinf.linalg.sparse.plan import Panels, Tiles
 
@@ -39,9 +39,9 @@ def factorize(
     def pivot(panel: Indices, valid: Mask, tiles: Tiles) -> Tiles:
         own = _diagonal_tiles(panels, panel)
         half = jnp.tril(_square(tiles, own).mT)
-        lower = lax.linalg.cholesky(half + jnp.tril(half, -1).mT, symmetrize_input=False)
+        lower = lapack.cholesky(half + jnp.tril(half, -1).mT, symmetrize_input=False)
         identity = jnp.broadcast_to(jnp.eye(lower.shape[1], dtype=lower.dtype), lower.shape)
-        inverse = solve_triangular(lower, identity, lower=True).mT
+        inverse = lapack.solve_triangular(lower, identity, lower=True).mT
         return tiles.at[_only(valid[:, None], own)].set(_split(inverse, tiles), mode="drop")
 
     def divide(tile: Indices, valid: Mask, tiles: Tiles) -> Tiles:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf import kalman
+from jaxinf._core import lapack
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.starts import Stationary
 from jaxinf.gaussian import Gaussian, LinearGaussian
@@ -104,8 +105,8 @@ def _regressed(model: VAR, series: Array, inputs: Array | None) -> tuple[Array, 
     used, (targets, *lagged) = lags.usable(series), lags.lagged(jnp.where(jnp.isnan(series), 0, series))
     regressors = _regressors(jnp.concatenate(lagged, 1), None if inputs is None else inputs[lags.order :])
     residuals = jnp.where(used[:, None], targets - einsum("ta,ia->ti", regressors, weights_of(model)), 0)
-    root, size = jnp.linalg.cholesky(model.cov), len(model.cov)
-    whiten = lax.linalg.triangular_solve(root, jnp.eye(size, dtype=root.dtype), left_side=True, lower=True)
+    root, size = lapack.cholesky(model.cov), len(model.cov)
+    whiten = lapack.solve_triangular(root, jnp.eye(size, dtype=root.dtype), lower=True)
     each = jnp.log(diagonal(root)).sum() + size * math.log(math.tau) / 2
     value = -used.sum().astype(root.dtype) * each - (einsum("ti,ji->tj", residuals, whiten) ** 2).sum() / 2
     return value, regressors, residuals, used.astype(root.dtype)

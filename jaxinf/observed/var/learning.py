@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinf._core import lapack
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.maths import divide_or_zero, einsum, select
 from jaxinf._core.starts import Stationary
@@ -70,7 +71,7 @@ class VARFamily(ObservedFamily):
 
     def checks(self, model: VAR, observations: Array, inputs: Array | None) -> list[Check]:
         lags = lags_of(model)
-        series, definite = lags.padded(observations), jnp.isfinite(jnp.linalg.cholesky(model.cov)).all()
+        series, definite = lags.padded(observations), jnp.isfinite(lapack.cholesky(model.cov)).all()
         if inputs is not None:
             used = inference.used_inputs(model, series, len(series))[: len(inputs)]
             inputs = jnp.where(used[:, None], inputs, 0)
@@ -169,7 +170,7 @@ def _held_from_zero(cov: Array, moments: Moments, pattern: Pattern) -> tuple[Arr
     before = divide_or_zero(diagonal(moments.squares())[-size:], moments.weight)
     floor = 16 * size * limits.eps * before + _resolution(moments, size) + limits.tiny / limits.eps
     floor = jnp.where(pattern.learnt.diagonal(), floor, 0)
-    sound = jnp.isfinite(jnp.linalg.cholesky(cov - jnp.diag(floor))).all()
+    sound = jnp.isfinite(lapack.cholesky(cov - jnp.diag(floor))).all()
     raised = pattern.imposed(cov + jnp.diag(floor + jnp.maximum(-diagonal(cov), 0)))
     return jnp.where(sound, cov, raised), jnp.broadcast_to(~sound, (size,))
 
