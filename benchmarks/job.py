@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 # Builds the data from a fixed seed, imports its library, and returns the call to time. That call returns a
 # tuple of arrays: the same quantities, in the same shapes, for every contender in a job.
 Contender = Callable[[], Callable[[], Any]]
+
+# The exit status of a worker whose peer is not installed.
+ABSENT = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ def jitted(function, *args):
     import jax
 
     compiled, args = jax.jit(function), jax.block_until_ready(jax.device_put(args))
-    return lambda: compiled(*args)
+    return partial(compiled, *args)
 
 
 def all_jobs():

@@ -20,7 +20,7 @@ class Peak(NamedTuple):
         rng = np.random.default_rng(0)
         t, start = np.linspace(-4, 4, self.points), np.array([2.0, 0.0, 1.0, 0.5])
         truths = start + rng.uniform(-1, 1, (self.fits or 1, 4)) * [0.8, 0.6, 0.3, 0.3]
-        y = np.stack([self.residual(np, truth, t, 0) for truth in truths])
+        y = self.residual(np, truths.T[..., None], t, 0)
         y += 0.05 * rng.normal(size=y.shape)
         return start, t, y if self.fits else y[0]
 
