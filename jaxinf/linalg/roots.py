@@ -60,7 +60,7 @@ def _compressed_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 @jax.custom_jvp
 def _decomposed(rows: Array) -> tuple[Array, Array]:
-    return tuple(lapack.qr(rows))
+    return lapack.qr(rows)
 
 
 @_decomposed.defjvp

@@ -127,6 +127,6 @@ def _rotated(
         is_busy = jnp.any(turns & (abs(shared) > 4 * floor))
         return count + 1, jnp.where(is_busy, 0, idle + 1), matrix, turned(vectors)
 
-    start = jnp.int32(0), jnp.int32(0), matrix, jnp.eye(n, dtype=matrix.dtype)
+    start: tuple[Array, ...] = jnp.int32(0), jnp.int32(0), matrix, jnp.eye(n, dtype=matrix.dtype)
     end = lax.while_loop(lambda state: (state[0] < MOST_SWEEPS * n) & (state[1] < n), rotate, start)
     return end[2], end[3]

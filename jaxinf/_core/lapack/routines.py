@@ -32,9 +32,10 @@ def solve(matrix: Array, sides: Array) -> Array:
     return _solved(_Solve(False), matrix, sides)
 
 
-def qr(matrix: Array) -> Arrays:
+def qr(matrix: Array) -> tuple[Array, Array]:
     """The thin Q and R."""
-    return _QR(with_basis=True)(matrix)
+    basis, triangle = _QR(with_basis=True)(matrix)
+    return basis, triangle
 
 
 def qr_triangle(matrix: Array) -> Array:
