@@ -2,7 +2,7 @@
 
 Compiling takes most of the time, so tests are compiled with little optimisation. The examples in the README
 and the docs, and tests marked `optimized`, are compiled as a user's programs are. So is every test under
-`pytest --optimized`.
+`pytest --optimized`. Tests marked `exhaustive` run only under `pytest --exhaustive`.
 """
 
 import gc
@@ -20,7 +20,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # only profilers read them
 
-USER_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+# Splitting a program among threads repeats work, and the other cores are busy with other workers.
+XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = XLA_FLAGS
+
+# Each compiled program holds memory maps, and Linux allows a process 65,530.
+MEMORY_MAPS, MOST_MAPS = Path("/proc/self/maps"), 25_000
+GROUP = pytest.StashKey[Path]()
 
 
 def set_optimization(is_on):
@@ -28,7 +34,7 @@ def set_optimization(is_on):
     # JAX 0.10 still has its older, quicker code generator. The reset has XLA read the flags at each compile.
     if jax.__version_info__ < (0, 11):
         generator = f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(is_on).lower()}"
-        os.environ["XLA_FLAGS"] = f"{generator} {USER_XLA_FLAGS}"
+        os.environ["XLA_FLAGS"] = f"{generator} {XLA_FLAGS}"
 
 
 set_optimization(False)
@@ -41,13 +47,23 @@ def is_optimized(item):
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile every test with XLA's defaults")
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    # In each file the optimised tests go first, so that the others can use their programs.
-    files = {path: place for place, path in enumerate(dict.fromkeys(item.path for item in items))}
-    items.sort(key=lambda item: (files[item.path], not is_optimized(item)))
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+    # The tests of a folder share compiled programs. A file that patches code must neither lend nor borrow.
+    apart = {item.path for item in items if "monkeypatch" in item.fixturenames}
+    for item in items:
+        item.stash[GROUP] = item.path if item.path in apart else item.path.parent
+
+    # In each group the optimised tests go first, so that the others can use their programs.
+    places = {group: place for place, group in enumerate(dict.fromkeys(item.stash[GROUP] for item in items))}
+    items.sort(key=lambda item: (places[item.stash[GROUP]], not is_optimized(item)))
 
 
 def pytest_collection_finish():
@@ -62,6 +78,23 @@ def pytest_runtest_setup(item):
     if is_on and jax.config.read("jax_disable_most_optimizations"):
         jax.clear_caches()  # which do not tell the two kinds of program apart
     set_optimization(is_on)
+
+
+def free_compiled_programs():
+    jax.clear_caches()
+    gc.collect()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is not None and nextitem.stash[GROUP] != item.stash[GROUP]:
+        free_compiled_programs()
+
+
+def pytest_runtest_makereport(call):
+    # Counting the maps takes time, and a quick test has compiled little.
+    if call.duration > 0.5 and MEMORY_MAPS.exists() and MEMORY_MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        free_compiled_programs()
 
 
 @pytest.fixture
@@ -92,11 +125,3 @@ def shared_data():
             pytest.fail(reason)
         pytest.skip(reason)
     return folder
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
-    # Each compiled program holds memory maps, and a process may have only so many.
-    yield
-    jax.clear_caches()
-    gc.collect()

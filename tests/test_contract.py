@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 
 import jaxinf as ji
 
+pytestmark = pytest.mark.contract
+
 POINT = np.array([0.7, 1.3])
 SERIES = [0.3, 1.9, float("nan"), 2.2, 0.8]
 LONGER = [0.3, -0.9, 0.1, 2.9, float("nan"), 2.2, 3.4, -0.2, 0.8, 0.2, 2.5, 3.1]

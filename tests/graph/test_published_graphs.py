@@ -29,7 +29,13 @@ def optimized(name):
     return pytest.param(name, marks=pytest.mark.optimized)
 
 
-@pytest.mark.parametrize("name", [optimized(name) if name == "intel" else name for name in FINAL_COSTS])
+# Each graph is compiled anew, so the usual run takes two planar and two spatial ones.
+USUAL = {"intel": pytest.mark.optimized, "city10000": (), "smallGrid3D": (), "parking-garage": ()}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=USUAL.get(name, pytest.mark.exhaustive)) for name in FINAL_COSTS]
+)
 def test_pose_graphs_reach_the_published_cost(name, shared_data, x64):
     sol = ji.solve(*read(shared_data, name))
     assert sol.success

@@ -46,6 +46,7 @@ def test_first_estimates_keep_the_covariance_honest(x64):
     assert error > upper and without_prior < 3
 
 
+@pytest.mark.exhaustive
 def test_a_long_run_keeps_its_null_space_and_has_a_gradient_that_learns_the_noise(x64):
     truth, data = planar_run(np.random.default_rng(1), 150)
 

@@ -21,6 +21,7 @@ def assert_certain(model, ys, log_likelihood, path, tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_h1_a_rare_transition_is_kept(dtype, tolerance):
     model = unit_normal([0.5, 0.5], [[1 - 1e-9, 1e-9], [1e-9, 1 - 1e-9]], [0, 10], dtype)
     posterior = assert_certain(model, [0, 0, 0, 10, 10], -26.0111056865, [0, 0, 0, 1, 1], tolerance)
@@ -37,6 +38,7 @@ def test_h1_at_every_rarity_the_counts_and_the_gradient_are_right(dtype, toleran
         assert_allclose(jax.grad(hmm.log_likelihood)(model, ys).transition[0, 1], 1 / rare, rtol=tolerance)
 
 
+@pytest.mark.hard_case
 def test_h2_the_best_fitting_state_is_unreachable(dtype, tolerance):
     model = unit_normal([1, 0, 0], LEFT_TO_RIGHT, [0, 20, 40], dtype)
     assert_certain(model, [40, 0, 20, 40], -808.3862848345, [0, 0, 1, 2], tolerance)
@@ -48,6 +50,7 @@ def test_h2_at_the_start_of_a_chain_without_zero_transitions(dtype, tolerance):
     assert_certain(model, [60, 0, 60, 60, 0], expected, [0, 0, 1, 1, 0], tolerance)
 
 
+@pytest.mark.hard_case
 def test_h3_there_is_no_probability_floor(dtype, tolerance):
     model = unit_normal([0.5, 0.5], np.eye(2), [0, 10], dtype)
     posterior = assert_certain(model, [0, 0, 0, 10, 10], -105.2878398466, [0] * 5, tolerance)
@@ -55,6 +58,7 @@ def test_h3_there_is_no_probability_floor(dtype, tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_h4_a_state_underflows_and_turns_out_right(dtype, tolerance):
     model = unit_normal([1, 0], [[0.99, 0.01], [0, 1]], [0, 10], dtype)
     assert_certain(model, [0, 10, 10, 0, 0, 0, 0], -106.4928717476, [0] * 7, tolerance)
@@ -68,6 +72,7 @@ def test_h4_a_state_returns_from_far_behind_with_all_its_digits(dtype, tolerance
     assert_allclose(posterior.log_likelihood, -21000, rtol=tolerance)
 
 
+@pytest.mark.hard_case
 def test_h5_derivatives_at_structural_zeros(dtype, tolerance):
     model, ys = unit_normal([1, 0, 0], LEFT_TO_RIGHT, [0, 1, 2], dtype), np.array([0, 0.5, 1.5, 2], dtype)
     for derivative in jax.grad, jax.jacfwd:
@@ -92,6 +97,7 @@ def test_h5_derivatives_at_structural_zeros(dtype, tolerance):
         ([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], [1, 3, 1]),
     ],
 )
+@pytest.mark.hard_case
 def test_h7_impossible_data(dtype, initial, transition, ys):
     emission = emissions.Categorical(np.array([[0.5, 0.5, 0, 0], [0, 0.5, 0.5, 0]], dtype))
     model = hmm.HMM(initial, transition, emission)
@@ -108,6 +114,7 @@ def test_h7_impossible_data(dtype, initial, transition, ys):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("transition", [[[0.75, 0.25], [0.25, 0.75]], [[0.0, 1.0], [1.0, 0.0]]])
+@pytest.mark.hard_case
 def test_h8_long_float32_sums(transition):
     model, log = from_table([0.5, 0.5], transition), np.full((10**6, 2), -1.1, np.float32)
     posterior = hmm.smooth(model, log)
@@ -127,6 +134,7 @@ def test_h8_long_float32_counts_of_uneven_terms():
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("states", [2, 12])
+@pytest.mark.hard_case
 def test_h9_long_float32_viterbi(states):
     path = np.arange(10**5) % states
     log = np.where(path[:, None] == np.arange(states), -99.75, -100).astype(np.float32)

@@ -17,6 +17,7 @@ def fitted(model, ys, dtype):
     return ji.fit(model, np.pad(np.asarray(ys, dtype), (0, STEPS - len(ys)), constant_values=np.nan))
 
 
+@pytest.mark.hard_case
 def test_a_step_keeps_structural_zeros(x64):
     start = unit_normal([1, 0, 0], LEFT_TO_RIGHT, [0, 1, 2], np.float64)
     fit = ji.fit(start, [0, 0.5, 1.5, 2], free="transition", method=ji.EM(1, accelerate=False))
@@ -26,6 +27,7 @@ def test_a_step_keeps_structural_zeros(x64):
 
 
 @pytest.mark.parametrize("shift", [0, 3])
+@pytest.mark.hard_case
 def test_statistics_are_centred(dtype, tolerance, shift):
     start = unit_normal([0.5, 0.5], STICKY, 1e4 + np.array([0, 20]) + shift, dtype)
     fit = fitted(start, 1e4 + np.array([-1, 0, 1, -1, 0, 1, 19, 20, 21, 19, 20, 21]), dtype)
@@ -35,6 +37,7 @@ def test_statistics_are_centred(dtype, tolerance, shift):
 
 
 @pytest.mark.parametrize("far", [1000, 30])
+@pytest.mark.hard_case
 def test_an_unvisited_state_keeps_its_parameters(dtype, tolerance, far):
     fit = fitted(unit_normal([0.5, 0.5], STICKY, [3, far], dtype), [1, 3, 2, 5, 4], dtype)
     assert fit.success and fit.unvisited.tolist() == [False, True] and not fit.collapsed.any()

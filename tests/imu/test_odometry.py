@@ -33,6 +33,7 @@ def test_position_and_yaw_stay_unobservable_with_first_estimates():
     assert window.null_space().dimension == 4
 
 
+@pytest.mark.exhaustive
 def test_yaw_seems_observable_without_them():
     window, _ = odometry.estimate(odometry.simulate(0, LENGTH)[0], False, first_estimates=False)
     window.raise_if_failed()

@@ -48,12 +48,14 @@ def test_the_graph_computes_the_published_start_costs(shared_data, x64, name):
         assert float(graph.cost(values)) == pytest.approx(cost, rel=1e-8)
 
 
+@pytest.mark.hard_case
 def test_a_fix_line_or_a_comment_drops_no_edge(shared_data, tmp_path):
     first, rest = (shared_data / "g2o" / "intel.g2o").read_text().split("\n", 1)
     for text in f"{first}\nFIX 0\n{rest}", f"# a comment\n{first}\n{rest}":
         assert read_g2o(saved(tmp_path, text))[0].factors["edges"].size == 2512
 
 
+@pytest.mark.hard_case
 def test_information_weighs_as_a_quadratic_form(tmp_path, x64):
     for y, information, cost in (0, "4 2 0 5 0 1", 2), (1, "4 2 0 5 0 1", 6.5), (1, "1 0 0 1 0 0", 1):
         graph, values = read_g2o(saved(tmp_path, PAIR.format(y, information)))
@@ -61,6 +63,7 @@ def test_information_weighs_as_a_quadratic_form(tmp_path, x64):
 
 
 @pytest.mark.parametrize(("error", "cost"), [("g2o", 0.53060436), ("log", 0.6355481781)])
+@pytest.mark.hard_case
 def test_the_error_conventions_ignore_the_sign_and_length_of_a_quaternion(tmp_path, x64, error, cost):
     for scale in 1, -1, 2:
         turned = f"VERTEX_SE3:QUAT 1 1 0 0 0 0 {scale * math.sin(0.25)} {scale * math.cos(0.25)}"
@@ -70,6 +73,7 @@ def test_the_error_conventions_ignore_the_sign_and_length_of_a_quaternion(tmp_pa
 
 
 @pytest.mark.parametrize("information", ["1 3 0 1 0 1", "1e9 0 0 1e9 0 -1e-9", "0 1e-9 0 1 0 1"])
+@pytest.mark.hard_case
 def test_indefinite_information_is_refused_in_any_units(tmp_path, information):
     with pytest.raises(FormatError, match=r"line 3: .*indefinite.*project_information=True"):
         read_g2o(saved(tmp_path, PAIR.format(0, information)))

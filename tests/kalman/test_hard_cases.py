@@ -29,6 +29,7 @@ def check(model, ys, log_likelihood, mean, variances, tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_k1_tiny_units(tolerance):
     model = build(0, 1e-12, 1, 1e-12, 1, 1e-12)
     check(model, YS * 1e-6, 59.0138228378, [1.0898876404e-6], [3.8202247191e-13], tolerance)
@@ -49,6 +50,7 @@ def test_each_coordinate_may_have_its_own_units(tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_k2_wide_prior(tolerance):
     # Many-digit values, since the tolerance here is tighter than ten printed decimals.
     model = tracker(p=1e8 * EYE, q=0.01 * QC, r=0.01)
@@ -82,6 +84,7 @@ def test_wide_prior_on_a_state_that_is_slow_to_show(dtype):
     assert_allclose(post.mean[0], cov @ design.T @ ys, rtol=tolerance)
 
 
+@pytest.mark.hard_case
 def test_k3_no_process_noise(tolerance):
     first = [0.988372093, 0.9069767442], [0.3604651163, 0.0697674419]
     check(tracker(q=0 * QC), YS, -9.6765174769, *first, tolerance)
@@ -103,6 +106,7 @@ def test_decay_without_process_noise_is_not_run_backwards(n, tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_k4_exact_observations(tolerance):
     model = tracker(f=[[0.5, 0.3], [1, 0]], q=np.diag([1, 0]), r=0)
     check(model, YS, -13.2347539912, [1, 0.6880733945], [0, 0.9174311927], tolerance)
@@ -114,12 +118,14 @@ def test_moving_average_whose_state_becomes_known(tolerance):
     assert_matches(ji.smooth(model, ys), dense(model, ys), tolerance)
 
 
+@pytest.mark.hard_case
 def test_k5_known_start(tolerance):
     post = ji.smooth(tracker(mean=(0, 1), p=0 * EYE, q=np.diag([0, 1])), YS)
     assert_allclose(post.log_likelihood, -10.093167046, rtol=tolerance)
     assert_allclose(post.mean[-1], [4.5882352941, 0.8235294118], rtol=tolerance)
 
 
+@pytest.mark.hard_case
 def test_k6_partial_gaps_with_correlated_noise(tolerance):
     model = tracker(h=EYE, r=[[1, 0.6], [0.6, 2]])
     ys = np.array([[1, 0.5], [nan, 1], [nan, nan], [4, nan], [5, 1.5]])
@@ -130,11 +136,13 @@ def test_k6_partial_gaps_with_correlated_noise(tolerance):
 
 
 @pytest.mark.optimized
+@pytest.mark.hard_case
 def test_k7_far_from_the_origin(dtype):
     value = ji.log_likelihood(tracker(mean=(1e4, 0)), YS + 1e4)
     assert_allclose(value, -10.2632410902, rtol=0, atol=1e-8 if dtype == np.float64 else 2e-3)
 
 
+@pytest.mark.hard_case
 def test_k9_second_derivative_with_singular_noise(dtype, tolerance):
     base = tracker()
 

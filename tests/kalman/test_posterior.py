@@ -40,6 +40,7 @@ def test_hard_cases_in_float32(model):
     assert_drawn_from(ji.sample_posterior(KEY, model, YS, DRAWS), exact(model, YS[:, None]))
 
 
+@pytest.mark.hard_case
 def test_k3_paths_obey_a_transition_without_noise():
     states = ji.sample_posterior(KEY, tracker(q=0 * QC), YS, DRAWS).states
     assert_allclose(states[:, 1:], states[:, :-1] @ np.float32([[1, 0], [1, 1]]), atol=1e-5)

@@ -44,6 +44,7 @@ def observation_given(model, ys, inputs, t, known):
     ]
 
 
+@pytest.mark.hard_case
 def test_k8_forecast_in_large_units(tolerance):
     ahead = ji.forecast(build(0, 1e8, 1, 1e8, 1, 1e8), YS * 1e4, 3)
     variances = np.array([1.6179775281, 2.6179775281, 3.6179775281]) * 1e8

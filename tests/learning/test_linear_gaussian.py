@@ -153,6 +153,7 @@ def test_the_constrained_map_has_zero_gradient_and_keeps_its_constraints(data):
         assert abs(objective(name, step) - objective(name, -step)) / 2e-5 < 2e-3, name
 
 
+@pytest.mark.hard_case
 def test_k10_several_sequences(dtype, tolerance):
     step = ji.LinearGaussian(1.0, 1.0)
     start = ji.LinearGaussianSSM(ji.Gaussian(10.0, 1.0), step, step)

@@ -25,6 +25,7 @@ def along(function, direction):
 
 
 @pytest.mark.parametrize("group", [SE2, SE3])
+@pytest.mark.hard_case
 def test_exp_matches_the_matrix_exponential_through_second_derivatives(group, dtype, tolerance, rng):
     n = group.tangent_size
     v = np.repeat(tangents(group, BELOW_PI + BEYOND_PI, dtype), n, axis=0)
@@ -53,6 +54,7 @@ def test_log_undoes_exp_through_second_derivatives(group, dtype, tolerance):
     assert_close(hessian, 0, tolerance)
 
 
+@pytest.mark.hard_case
 def test_translation_turns_by_half_at_zero_rotation(dtype):
     v = tangents(SE3, [0], dtype)[0]
     jacobian = jax.jit(jax.jacfwd(lambda v: SE3.exp(v).translation))(v)

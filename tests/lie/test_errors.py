@@ -27,6 +27,7 @@ def test_relative_errors(group, x64, rng):
 
 
 @pytest.mark.parametrize("scale", [1, -1, 2])
+@pytest.mark.hard_case
 def test_the_two_conventions_give_their_own_costs(scale, x64):
     origin, pose = SE3.identity(), SE3([1, 0, 0, 0, 0, scale * np.sin(0.25), scale * np.cos(0.25)])
     assert_close(np.sum(errors.g2o_between_error(origin, pose, origin) ** 2) / 2, 0.53060436, 1e-9)

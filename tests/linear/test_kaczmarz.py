@@ -11,6 +11,7 @@ from tests.linear.derivatives import ORIGIN, assert_derivatives, derivatives, ex
 M1 = [[1, -1], [0, 1]], [2, 3]
 
 
+@pytest.mark.hard_case
 def test_m1(dtype, tolerance):
     found = kaczmarz(*M1, iterates=4)
     assert_allclose(found.iterates, [[1, -1], [1, 3], [3, 1], [3, 3]], rtol=tolerance)

@@ -121,6 +121,7 @@ def test_covariance_with_dropped_rows_penalties_and_undetermined_unknowns(x64):
     assert_allclose(found.cov[0, 2:, 2:], np.linalg.inv(rest.T * w @ rest + np.diag(ridge[1:]))[1:, 1:])
 
 
+@pytest.mark.hard_case
 def test_m2_factorisation_gives_the_pseudoinverse(x64):
     factors = full_rank_factorization(M2)
     left, right = map(np.asarray, factors.trimmed())

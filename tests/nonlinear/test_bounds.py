@@ -16,6 +16,7 @@ def coupled(x, t):
     return x[0] + x[1] - t, x[1] - 1, x[0] + 2
 
 
+@pytest.mark.hard_case
 def test_l2_an_active_bound_and_its_derivatives(tolerance):
     @jax.jit
     def derivatives(t, lower, upper):

@@ -14,6 +14,7 @@ def curved(x, t):
     return x - t, x**2 + 1
 
 
+@pytest.mark.hard_case
 def test_l1_derivatives_use_the_exact_hessian(tolerance):
     @jax.jit
     def derivatives(start):
@@ -74,6 +75,7 @@ def test_integer_tracers_in_a_closure():
     assert_allclose(gradients, [[0, 1 / 9], [1 / 3, 0]], rtol=1e-4)
 
 
+@pytest.mark.hard_case
 def test_l3_rank_deficiency_moves_x_by_the_least(tolerance):
     def solve(t):
         def residual(x):
@@ -94,6 +96,7 @@ def test_a_minimum_where_the_jacobian_is_singular(tolerance):
         assert_allclose(slopes(2.0, start), [1, 1], rtol=tolerance)
 
 
+@pytest.mark.hard_case
 def test_l10_the_condition_number_is_not_squared(dtype):
     @jax.jit
     @jax.grad
@@ -112,6 +115,7 @@ def test_l10_the_condition_number_is_not_squared(dtype):
     ],
     ids=["not finite", "singular"],
 )
+@pytest.mark.hard_case
 def test_l8_a_masked_member_adds_nothing(residual, ys, tolerance):
     def loss(w):
         sol = jax.vmap(lambda y: least_squares(residual, [0, 0], (w, y)))(jnp.array(ys))

@@ -15,6 +15,7 @@ def offset(x, y):
     return x - y
 
 
+@pytest.mark.hard_case
 def test_l9_gradients_under_the_huber_loss(dtype, tolerance):
     @jax.jit
     def solve(y, scale):

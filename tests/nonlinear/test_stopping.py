@@ -82,6 +82,7 @@ def assert_solves(name, start, a, expected, rtol, atol=0, **options):
 
 
 @both_methods
+@pytest.mark.hard_case
 def test_l4_a_trial_outside_the_domain_is_only_a_bad_step(method, tolerance):
     for target in 1e-2, 1e-9:
         assert_solves("log", [1, 0], target, [target], tolerance, method=method)
@@ -89,6 +90,7 @@ def test_l4_a_trial_outside_the_domain_is_only_a_bad_step(method, tolerance):
 
 
 @both_methods
+@pytest.mark.hard_case
 def test_l5_units_change_nothing(method, tolerance):
     for unit in 1e-25, 1e-9, 1e12, 1e25:
         assert_solves("weak", [1, 0], unit, [3], tolerance, method=method)
@@ -97,6 +99,7 @@ def test_l5_units_change_nothing(method, tolerance):
 
 
 @both_methods
+@pytest.mark.hard_case
 def test_l6_a_start_where_nothing_can_be_computed_fails(method, dtype):
     for name, a, status in [
         ("shifted", np.nan, Status.NONFINITE_RESIDUAL),
@@ -112,6 +115,7 @@ def test_l6_a_start_where_nothing_can_be_computed_fails(method, dtype):
 
 
 @both_methods
+@pytest.mark.hard_case
 def test_l7_a_fit_stops_at_the_accuracy_of_the_dtype(method, dtype):
     rtol = 1e-9 if dtype == np.float64 else 1e-5
     for start in [1, 1], [0, 0], [10, 0.1], [3.044253565, 0.716894925]:

@@ -20,6 +20,7 @@ def uncertainty(matrix, target, **options):
     return sol.uncertainty
 
 
+@pytest.mark.hard_case
 def test_l11_parameters_that_cannot_be_told_apart_have_infinite_variance(tolerance):
     t, y = np.arange(5.0), np.array([0.1, 1.9, 4.2, 5.8, 8.1])
     line = np.linalg.inv([[t @ t, t.sum()], [t.sum(), 5]])
@@ -37,6 +38,7 @@ def test_l11_parameters_that_cannot_be_told_apart_have_infinite_variance(toleran
         )
 
 
+@pytest.mark.hard_case
 def test_l12_extreme_weights(tolerance):
     for matrix, target, weights in [
         (np.ones((2, 1)), np.array([3.0, 1]), np.array([1e9, 1e-9])),
