@@ -191,7 +191,7 @@ FUNCTIONS = {
     "graph: marginalize": lambda p: graph.marginalize(*planar(p), {"x": [0]}),
     "graph: null_space": lambda p: graph.null_space(*planar(p)),
     "graph: Window": window,
-    "imu: preintegrate predict error factor": inertial,
+    "imu: State preintegrate predict error factor": inertial,
     "lie: SO2 SE2 SO3 SE3": lambda p: [operations(poses(p, group)) for group in (SO2, SE2, SO3, SE3)],
     "kalman: steady_state": lambda p: ji.kalman.steady_state(linear(p)),
     "kalman: fixed_lag_smoother": lambda p: ji.kalman.fixed_lag_smoother(linear(p), SERIES, 2),
