@@ -24,7 +24,15 @@ def listed(matrix, x):
         *(getattr(lax, name)(x) for name in UNARY.split()),
         *(getattr(lax, name)(x, y) for name in BINARY.split()),
         *(reduce(wide) for reduce in REDUCTIONS),
-        *(lax.acosh(1 + x), lax.clamp(y / 2, x, y), x**3, jnp.isfinite(x), high.all(), high.any()),
+        *(
+            lax.acosh(1 + x),
+            lax.lgamma(x),
+            lax.clamp(y / 2, x, y),
+            x**3,
+            jnp.isfinite(x),
+            high.all(),
+            high.any(),
+        ),
         (high & ~high[::-1]) | (high ^ (y > x)),
         *(
             matrix @ x,

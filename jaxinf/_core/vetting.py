@@ -24,8 +24,8 @@ LONGEST_BLOCK = 256
 
 _ARITHMETIC = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh
-    cumsum div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min
-    mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+    cumsum div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt
+    max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
 """
 _REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _MOVES = """

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.loop import at, put, scan
+from jaxinf._core.members import rarely
 from jaxinf.linalg.matrix import (
     SMALL,
     apply,
@@ -104,7 +105,7 @@ def conditioned(chain: Chain, sites: Sites) -> Posterior:
     """The chain times the sites."""
     (m, n), sites = chain.rows.shape[1:], sites.around(chain.offsets)
     nothing = jnp.zeros_like(chain.reference[0]), jnp.zeros_like(chain.basis[0])
-    loop = scan if max(m, n) <= SMALL else _plain_scan
+    loop = scan if max(m, n) <= SMALL else plain_scan
     _, (given, pulls, log_determinants) = loop(
         _back, None, nothing, (chain.links, chain.rows, sites), reverse=True
     )
@@ -122,7 +123,46 @@ def conditioned(chain: Chain, sites: Sites) -> Posterior:
     return Posterior(mean, cov, lag_one, offsets, jnp.where(variances < 0, 0, variances), log_mass, is_proper)
 
 
-def _plain_scan(step: Any, constants: Any, carry: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, Any]:
+def cavities(chain: Chain, sites: Sites, wanted: Array) -> tuple[Array, Array]:
+    """The mean and variance of each wanted offset, from all sites but its own. Ignore the rest."""
+
+    def given(mean: Array, cov: Array, vector: Array, matrix: Array) -> tuple[Array, Array]:
+        inverse = _inverted(cov, matrix)[0]
+        cov = symmetric_part(product(inverse, cov))
+        return apply(inverse, mean) + apply(cov, vector), cov
+
+    def back(message: tuple[Array, Array], now: tuple[Link, Array, Sites]) -> tuple[tuple, tuple]:
+        return _back(None, message, now)[0], message
+
+    def forth(filtered: tuple[Array, Array], now: tuple[Link, Array, Sites, tuple, Array]) -> tuple:
+        link, rows, sites, later, wanted = now
+        predicted = link.mean + apply(link.matrix, filtered[0]), _mapped(link.matrix, filtered[1]) + link.cov
+        none = jax.tree.map(jnp.zeros_like, at(sites, 0))
+
+        def without(index: Array) -> tuple[Array, Array]:
+            mean, cov = given(*predicted, *_with_sites(later, rows, put(sites, index, none)))
+            row = at(rows, index)
+            return (row * mean).sum(), (row * apply(cov, row)).sum()
+
+        def if_wanted(index: Array) -> tuple[Array, Array]:
+            return rarely(at(wanted, index), lambda: without(index), none[:2])
+
+        found = lax.map(if_wanted, jnp.arange(len(rows), dtype=jnp.int32))
+        return given(*predicted, *_with_sites(nothing, rows, sites)), found
+
+    nothing = jnp.zeros_like(chain.reference[0]), jnp.zeros_like(chain.basis[0])
+    steps = chain.links, chain.rows, sites.around(chain.offsets)
+    _, later = lax.scan(back, nothing, steps, reverse=True)
+    _, (means, variances) = lax.scan(forth, nothing, (*steps, later, wanted))
+    return chain.offsets + means, variances
+
+
+def _with_sites(message: tuple[Array, Array], rows: Array, sites: Sites) -> tuple[Array, Array]:
+    return message[0] + apply(rows.T, sites.slope), message[1] + product(rows.T * sites.precision[None], rows)
+
+
+def plain_scan(step: Any, constants: Any, carry: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, Any]:
+    """`scan` as an ordinary loop."""
     return lax.scan(lambda carry, x: step(constants, carry, x), carry, xs, reverse=reverse)
 
 
@@ -133,8 +173,7 @@ def _mapped(matrix: Array, cov: Array) -> Array:
 def _back(_: None, message: tuple[Array, Array], now: tuple[Link, Array, Sites]) -> tuple[tuple, tuple]:
     """From the message exp(jᵀu − uᵀJu / 2) on a state: the message before, and its posterior link."""
     link, rows, sites = now
-    vector = message[0] + apply(rows.T, sites.slope)
-    matrix = message[1] + product(rows.T * sites.precision[None], rows)
+    vector, matrix = _with_sites(message, rows, sites)
     inverse, log_determinant = _inverted(link.cov, matrix)
     # The noise has the mean cov (pull − stiffness u), given the state u before.
     pull = apply(inverse.T, vector - apply(matrix, link.mean))

@@ -20,18 +20,19 @@ from jaxinf._core.maths import divide_or_zero, select
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Status
+from jaxinf._core.vetting import vetted_scan
 from jaxinf.kalman import GaussianSmoothed
 from jaxinf.kalman.stepwise.means import answered
+from jaxinf.linalg.fixed_points import zero_of
 from jaxinf.linalg.matrix import apply, diagonal
-from jaxinf.linalg.minimal_residual import minimal_residual
 from jaxinf.linear.failure import with_derivatives
 from jaxinf.linearized import Extended
 from jaxinf.linearized.tasks import Likelihood
-from jaxinf.propagation.chain import Chain, Posterior, Sites, chain_of, conditioned
+from jaxinf.propagation.chain import Chain, Posterior, Sites, cavities, chain_of, conditioned, plain_scan
 from jaxinf.propagation.filtering import kept_moments, restaged, staged
 from jaxinf.propagation.panels import Product
 from jaxinf.propagation.tilting import tilted
-from jaxinf.statespace.posing import Moment, Posed
+from jaxinf.statespace.posing import Dynamics, Moment, Posed
 
 # After this many iterations without good progress, the sites that move most have their power halved.
 _PATIENCE = 25
@@ -39,6 +40,8 @@ _LEAST_POWER = 1 / 16
 _LEAST_SHARE = 1 / 4
 # The chain is posed afresh if its means are this many deviations from the reference, which costs digits.
 _FARTHEST = 10
+# A site is sharp if its cavity has less than this share of the precision.
+_SHARP = 0.02
 
 
 @record
@@ -119,21 +122,45 @@ def _noise(eps: float) -> float:
     return max(math.sqrt(eps), 3e4 * eps)
 
 
-def _matched(problem: Posed, sites: Sites, posterior: Posterior, power: Array, may_lower: bool) -> _Matching:
-    """For sites around the posterior's means."""
-    variances, eps = posterior.variances, float(jnp.finfo(power.dtype).eps)
+def _cavities(
+    chain: Chain, sites: Sites, posterior: Posterior, power: Array, may_lower: bool
+) -> tuple[Array, Array, Array, Array]:
+    """Each site's power, and its cavity's mean, variance and share of the posterior's precision."""
+    moments, eps = (posterior.offsets, posterior.variances), float(jnp.finfo(power.dtype).eps)
+    share, is_direct = 1 - power * sites.precision * posterior.variances, jnp.bool(False)
+    if power.dtype != jnp.float64:
+        # Taking a site out leaves too few digits if it is far sharper than all else that is known.
+        is_sharp = (power == 1) & (jnp.abs(share) < _SHARP)
+        found = rarely(is_sharp.any(), lambda: cavities(chain, sites, is_sharp), moments)
+        is_direct = is_sharp & (jnp.abs(sites.precision * found[1]) > 0.5 / _SHARP) & jnp.isfinite(sum(found))
+        moments = select(is_direct, found, moments)
+        share = jnp.where(is_direct, 1 / (1 + jnp.where(is_direct, sites.precision * moments[1], 0)), share)
     if may_lower:
-        power = jnp.where(power * sites.precision * variances > 1 + _noise(eps), power / 2, power)
-    # The cavity's share of the precision. Where rounding has lost it, too narrow a cavity does least harm.
-    share = jnp.maximum(1 - power * sites.precision * variances, 1e3 * eps)
-    spreads, pulls = variances / share, power * sites.slope
+        is_improper = share < jnp.where(is_direct, 0, -_noise(eps))
+        power, share = select(is_improper, (power / 2, (1 + share) / 2), (power, share))
+        is_direct &= ~is_improper
+    # Where rounding has lost the share, too narrow a cavity does least harm.
+    share = jnp.where(is_direct, share, jnp.maximum(share, 1e3 * eps))
+    spreads = posterior.variances / share
+    divided = posterior.offsets - power * sites.slope * spreads, spreads
+    return power, *select(is_direct, moments, divided), share
 
-    def at_step(now: tuple[Moment, Array, Array, Array]) -> Any:
-        moment, law = now[0], problem.dynamics.at(now[0]).emission
+
+def _matched(
+    problem: Posed, chain: Chain, sites: Sites, posterior: Posterior, power: Array, may_lower: bool
+) -> _Matching:
+    """For sites around the posterior's means."""
+    power, means, spreads, share = _cavities(chain, sites, posterior, power, may_lower)
+    shifts = posterior.offsets - means
+    pulls = jnp.where(share < _SHARP, divide_or_zero(shifts, spreads), power * sites.slope)
+
+    def at_step(dynamics: Dynamics, _: None, now: tuple[Moment, Array, Array, Array]) -> Any:
+        moment, law = now[0], dynamics.at(now[0]).emission
         coordinates = (law.own, moment.observation, *now[1:]), moment.observed
-        return lax.map(lambda one: tilted(Product(law.scalar, *one[0]), one[1]), coordinates)
+        return None, lax.map(lambda one: tilted(Product(law.scalar, *one[0]), one[1]), coordinates)
 
-    tilts = lax.map(at_step, (problem.moments, posterior.offsets - pulls * spreads, spreads, power))
+    steps = problem.moments, means, spreads, power
+    _, tilts = (vetted_scan if may_lower else plain_scan)(at_step, problem.dynamics, None, steps)
     matching = Sites(tilts.precision / power, tilts.slope / power, tilts.mean).around(posterior.offsets)
     corrections = (tilts.log_mass + (pulls * spreads * pulls - jnp.log(share)) / 2) / power
     return _Matching(matching, power, posterior.log_mass + corrections.sum(), tilts.status.max())
@@ -150,7 +177,7 @@ def _iterated(
         chain = _near_posterior(problem, now.chain, now.posterior, is_kept)
         posterior = conditioned(chain, trial)
         trial = trial.around(posterior.offsets)
-        matching = _matched(problem, trial, posterior, now.power, True)
+        matching = _matched(problem, chain, trial, posterior, now.power, True)
         residuals, sizes = _residuals(trial, matching.sites, posterior, now.posterior)
 
         overshoots = (residuals * now.residuals).sum(0) < -0.5 * (now.residuals**2).sum(0)
@@ -248,8 +275,9 @@ def _chain(problem: Posed, fixed: _Fixed) -> Chain:
 
 @jax.jit
 def _sweep(problem: Posed, fixed: _Fixed, sites: Sites) -> _Matching:
-    posterior = conditioned(_chain(problem, fixed), sites)
-    return _matched(problem, sites.around(posterior.offsets), posterior, fixed.power, False)
+    chain = _chain(problem, fixed)
+    posterior = conditioned(chain, sites)
+    return _matched(problem, chain, sites.around(posterior.offsets), posterior, fixed.power, False)
 
 
 def _implicit(problem: Posed, fixed: _Fixed) -> Sites:
@@ -260,22 +288,14 @@ def _implicit(problem: Posed, fixed: _Fixed) -> Sites:
     units = jnp.stack([variances, jnp.sqrt(variances)])
 
     def sites_of(changes: Array) -> Sites:
-        changes = changes.reshape(units.shape) / units
+        changes = changes / units
         return Sites(precision + changes[0], slope + changes[1], centre)
 
-    def residual(changes: Array) -> Array:
+    def step(changes: Array) -> Array:
         target = _sweep(problem, fixed, sites_of(changes)).sites.around(centre)
-        return changes - (jnp.stack([target.precision - precision, target.slope - slope]) * units).ravel()
+        return jnp.stack([target.precision - precision, target.slope - slope]) * units - changes
 
-    def solve(product: Any, b: Array) -> Array:
-        return minimal_residual(product, b, lambda vector: vector)
-
-    def linear_solve(product: Any, b: Array) -> Array:
-        return lax.custom_linear_solve(product, b, solve, solve)
-
-    return sites_of(
-        lax.custom_root(residual, jnp.zeros(units.size, units.dtype), lambda _, root: root, linear_solve)
-    )
+    return sites_of(zero_of(step, jnp.zeros_like(units)))
 
 
 @jax.custom_jvp

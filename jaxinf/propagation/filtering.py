@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxinf._core.maths import compensated_add, constant_unless, nan_unless, select
 from jaxinf._core.status import Status
+from jaxinf._core.vetting import vetted_scan
 from jaxinf.kalman import GaussianFiltered, GaussianSmoothed
 from jaxinf.kalman.stepwise.means import answered
 from jaxinf.linalg.matrix import identity_like, symmetric_part
@@ -17,9 +18,12 @@ from jaxinf.linear.failure import with_derivatives
 from jaxinf.linearized.series import _widened, expect_gaussian
 from jaxinf.linearized.step import first_estimate, predict
 from jaxinf.linearized.tasks import Likelihood
-from jaxinf.propagation.chain import Chain, Link, Posterior, Sites, chain_of, conditioned, moments
+from jaxinf.propagation.chain import Chain, Link, Posterior, Sites, chain_of, conditioned, moments, plain_scan
 from jaxinf.propagation.step import Matched, offsets_at, update
 from jaxinf.statespace.posing import Dynamics, Moment, Posed
+
+# A smoother holds about ten arrays of this size.
+MOST_ENTRIES = 200_000_000
 
 
 class End(NamedTuple):
@@ -59,8 +63,8 @@ def follow(linearizer: Any, read: Read | None, problem: Posed, status: Array) ->
 
 
 def _run(linearizer: Any, read: Read | None, problem: Posed, status: Array, sound: Any) -> tuple[End, Any]:
-    def step(carried: tuple[Any, End], now: tuple[Moment, Array]) -> tuple[tuple[Any, End], Any]:
-        (before, end), (moment, index), dynamics = carried, now, problem.dynamics
+    def step(dynamics: Dynamics, carried: tuple[Any, End], now: tuple[Moment, Array]) -> tuple[tuple, Any]:
+        (before, end), (moment, index) = carried, now
         if sound is not None:
             dynamics, moment, before = constant_unless(index < sound, (dynamics, moment, before))
         transition, emission = dynamics.at(moment)
@@ -79,9 +83,8 @@ def _run(linearizer: Any, read: Read | None, problem: Posed, status: Array, soun
 
     first = first_estimate(problem.initial)
     zero, indices = jnp.zeros_like(first.mean[0]), jnp.arange(len(problem.moments.matters), dtype=jnp.int32)
-    (_, end), kept = lax.scan(
-        step, (first, End(zero, zero, status, jnp.int32(0))), (problem.moments, indices)
-    )
+    start, loop = (first, End(zero, zero, status, jnp.int32(0))), vetted_scan if sound is None else plain_scan
+    (_, end), kept = loop(step, problem.dynamics, start, (problem.moments, indices))
     return end, kept
 
 
@@ -114,6 +117,13 @@ def smooth(problem: Posed, status: Array, linearizer: Any) -> GaussianSmoothed:
 
 def staged(linearizer: Any, problem: Posed, status: Array) -> tuple[End, Stage, Sites, Array]:
     """The filter's end, its linear model and sites, and the steps that are in those. The others are blank."""
+    expect_gaussian(linearizer, initial=problem.initial)
+    (steps, m), n = problem.moments.observation.shape, len(first_estimate(problem.initial).mean)
+    if steps * n * (n + m) > MOST_ENTRIES:
+        raise ValueError(
+            f"{steps:,} steps of {n:,} states and {m:,} observed coordinates are too many to smooth: steps ×"
+            f" states × (states + observed) may be at most {MOST_ENTRIES:,}. Filter, or split the series"
+        )
     end, (stages, sites) = follow(linearizer, _stage, problem, status)
     # Over padding, a model that blows up must not reach the steps before.
     sizes = jnp.maximum(jnp.abs(stages[0].reference), stages[1]).max(1)

@@ -79,7 +79,7 @@ def adapted_rule(product: Product, is_wanted: Array) -> tuple[Array, Array, Arra
         centre - 5 * deviation,
         centre + 5 * deviation,
     ]
-    edges = jnp.sort(jnp.clip(jnp.stack([low, high, jnp.zeros_like(low), *inner]), low, high))
+    edges = _sorted(jnp.clip(jnp.stack([low, high, jnp.zeros_like(low), *inner]), low, high))
     measure = jax.vmap(functools.partial(_measured, product, anchor, width))
     first = measure(edges[:-1], edges[1:])
     empty = jax.tree.map(lambda leaf: jnp.zeros((_MOST_PANELS, *leaf.shape[1:]), leaf.dtype), first)
@@ -111,6 +111,14 @@ def adapted_rule(product: Product, is_wanted: Array) -> tuple[Array, Array, Arra
     is_sound = jnp.all(panels.is_sound | (np.arange(_MOST_PANELS, dtype=np.int32) >= count))
     is_resolved = (shares.max() <= tolerance) & is_sound
     return anchor, steps.ravel(), jnp.where(counts, lengths * weights[None], 0).ravel(), is_resolved
+
+
+def _sorted(values: Array) -> Array:
+    """`jnp.sort` for a few values, which unlike that can be part of a kernel."""
+    is_later = np.tri(len(values), k=-1, dtype=bool)
+    follows = jnp.where(is_later, values[:, None] >= values[None], values[:, None] > values[None])
+    is_there = follows.sum(1, np.int32)[None] == np.arange(len(values), dtype=np.int32)[:, None]
+    return jnp.where(is_there, values[None], 0).sum(1)
 
 
 def _highest_peak(product: Product, is_wanted: Array) -> tuple[Array, Array, Array]:

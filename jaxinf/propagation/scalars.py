@@ -20,6 +20,8 @@ from jaxinf.statespace.functions import Bound
 
 # From here on, four terms of Stirling's series are exact in float64.
 _STIRLING_FROM = 30
+# Up to here, the series for the exponential is exact.
+_SMALL = 0.5
 
 
 class Scalar(abc.ABC):
@@ -68,12 +70,20 @@ def _stirling_error(x: Array) -> Array:
     return jnp.where(is_large, series, direct)
 
 
+@jax.jit
+def _small_excess(x: Array) -> Array:
+    """`_excess` by its series, which costs far less than `expm1`."""
+    series = jnp.zeros_like(x)
+    for k in range(14 if x.dtype == jnp.float64 else 8, 1, -1):
+        series = (series + 1 / math.factorial(k)) * x
+    return series * x
+
+
+@jax.jit
 def _excess(x: Array) -> Array:
     """exp(x) − 1 − x."""
-    is_small = jnp.abs(x) < float(jnp.finfo(x.dtype).eps) ** 0.15
-    small = jnp.where(is_small, x, 0)
-    series = small**2 / 2 * (1 + small / 3 * (1 + small / 4 * (1 + small / 5 * (1 + small / 6))))
-    return jnp.where(is_small, series, jnp.expm1(x) - x)
+    is_small = jnp.abs(x) < _SMALL
+    return jnp.where(is_small, _small_excess(jnp.where(is_small, x, 0)), jnp.exp(x) - 1 - x)
 
 
 @record
@@ -91,10 +101,10 @@ class Count(Scalar):
         return jnp.where(y > 0, -y * _excess(offset), -jnp.exp(offset))
 
     def rise(self, own: Any, y: Array, offset: Array, step: Array) -> tuple[Array, Array]:
-        is_short, rate = jnp.abs(step) < 1, jnp.maximum(y, 1) * jnp.exp(offset)
+        is_short, rate = jnp.abs(step) < _SMALL, jnp.maximum(y, 1) * jnp.exp(offset)
         short = jnp.where(is_short, step, 0)
         slope = jnp.where(y > 0, -y * jnp.expm1(offset), -rate)
-        near = slope * short - rate * _excess(short), jnp.abs(slope * short)
+        near = slope * short - rate * _small_excess(short), jnp.abs(slope * short)
         return select(is_short, near, Scalar.rise(self, own, y, offset, step))
 
     def sample(self, key: Array, own: Any, predictor: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxinf._core.maths import constant_unless, select, sqrt_or_zero
 from jaxinf._core.members import rarely
 from jaxinf._core.status import Status
+from jaxinf.linearized.spreads import differentiated_as
 from jaxinf.propagation.panels import Product, adapted_rule
 
 
@@ -40,14 +41,15 @@ def _tilted(product: Product, observed: Array) -> Tilt:
     fixed, limits = lax.stop_gradient(product), jnp.finfo(product.mean.dtype)
     reach, count = (10, 128) if limits.bits == 64 else (8, 96)
     z, spacing = np.linspace(-reach, reach, count, dtype=limits.dtype), 2 * reach / (count - 1)
-    rises = fixed.rises(fixed.mean, jnp.sqrt(fixed.variance) * z)[0]
-    is_flat = jnp.abs(rises).max() <= 8 * math.sqrt(limits.eps)
-    is_resolved = _is_resolved(fixed, z, rises)
+    rises = _rises_at(fixed, z)
+    level = 8 * math.sqrt(limits.eps)
+    is_plain = ~_may_hide_peak(fixed, z, rises, level)
+    is_flat, is_resolved = is_plain & (jnp.abs(rises).max() <= level), is_plain & _is_resolved(z, rises)
 
     # Each form sees only arguments that suit it, since an unused NaN would still spoil a gradient.
     on_grid = constant_unless(is_resolved & ~is_flat, product)
-    steps = sqrt_or_zero(on_grid.variance) * jnp.where(rises > math.log(limits.tiny), z, 0)
-    logs = jnp.where(rises > math.log(limits.tiny), on_grid.rises(on_grid.mean, steps)[0], -jnp.inf)
+    counts = rises > math.log(limits.tiny)
+    logs = jnp.where(counts, _known_rises(on_grid, jnp.where(counts, z, 0), rises), -jnp.inf)
     usual = _summary(on_grid, on_grid.mean, z, logs - z**2 / 2, spacing, jnp.int32(0))
     usual = select(is_flat, _by_taylor(constant_unless(is_flat, product)), usual)
     is_hard = observed & ~is_resolved & ~is_flat
@@ -59,19 +61,35 @@ def _tilted(product: Product, observed: Array) -> Tilt:
     return found._replace(status=jnp.where(is_finite, found.status, Status.NONFINITE_MODEL.value))
 
 
-def _is_resolved(product: Product, z: np.ndarray, rises: Array) -> Array:
-    """Whether the product has died out at the ends, is smooth between nodes, and hides no peak."""
+def _rises_at(product: Product, z: Any, known: Array | None = None) -> Array:
+    return product.rises(product.mean, sqrt_or_zero(product.variance) * z)[0]
+
+
+@differentiated_as(_rises_at)
+def _known_rises(product: Product, z: Array, known: Array) -> Array:
+    return known
+
+
+def _is_resolved(z: np.ndarray, rises: Array) -> Array:
+    """Whether the product has died out at the ends, and is smooth from node to node."""
     eps, logs = float(jnp.finfo(z.dtype).eps), rises - z**2 / 2
     weights = jnp.exp(logs - logs.max())
     # The error of the trapezoidal rule is the spectrum at a period of one node, about the square of this.
     phases = math.tau / 2.2 * np.arange(len(z))
     ripple = sum(jnp.abs((weights * wave(phases).astype(z.dtype)).sum()) for wave in (np.cos, np.sin))
+    return (ripple <= math.sqrt(eps) / 4 * weights.sum()) & (weights[0] + weights[-1] <= eps)
+
+
+def _may_hide_peak(product: Product, z: np.ndarray, rises: Array, level: float) -> Array:
+    """Whether the likelihood is higher at its landmark than the nodes explain, and that could matter."""
     step = product.landmark() - product.mean
-    peak = product.rises(product.mean, step[None])[0][0]
-    may_hide = (peak > rises.max() + 0.5) & (
-        peak - step**2 / (2 * product.variance) > logs.max() + math.log(eps)
-    )
-    return (ripple <= math.sqrt(eps) / 4 * weights.sum()) & (weights[0] + weights[-1] <= eps) & ~may_hide
+    peak, place = product.rises(product.mean, step[None])[0][0], step * lax.rsqrt(product.variance)
+    # A smooth function exceeds the nodes around it by an eighth of its second difference.
+    is_near = jnp.abs(z - jnp.clip(place, z[0], z[-1])) <= 1.5 * (z[1] - z[0])
+    bends = jnp.abs(rises[2:] - 2 * rises[1:-1] + rises[:-2])
+    margin = jnp.minimum(jnp.where(is_near[1:-1], bends, 0).max() + level, 0.5)
+    matters = peak - place**2 / 2 > (rises - z**2 / 2).max() + math.log(jnp.finfo(z.dtype).eps)
+    return matters & (peak > jnp.where(is_near, rises, -jnp.inf).max() + margin)
 
 
 def _summary(product: Product, anchor: Array, s: Any, logs: Array, weights: Any, status: Array) -> Tilt:

@@ -113,13 +113,21 @@ def test_a_belief_follows_a_nonlinear_transition_with_a_custom_density():
     def volatility(y, x):
         return -(np.log(2 * np.pi) + x + y**2 * jnp.exp(-x)) / 2
 
+    def density(y, x):
+        # A small y is clutter or a sharp reading, so the likelihood is flat at every node of a grid.
+        return jnp.where(y > 100, volatility(y, x), jnp.log1p(50 * jnp.exp(-((y - x) ** 2) / 2e-4)))
+
     transition = ji.NonlinearGaussian(lambda x: x**2, 0.5)
-    model = ji.NonlinearSSM(ji.Gaussian(1.0, 2.0), transition, ji.likelihoods.Custom(volatility, 1.0))
-    belief = ji.update(model, ji.predict(model, ji.begin(model)), 300.0)
+    model = ji.NonlinearSSM(ji.Gaussian(1.0, 2.0), transition, ji.likelihoods.Custom(density, 1.0))
+    predicted = ji.predict(model, ji.begin(model))
+    belief = ji.update(model, predicted, 300.0)
     expected = reference.tilted(
         lambda x: -(np.log(2 * np.pi) + x + 9e4 * np.exp(-x.clip(-99))) / 2, 3.0, 16.5
     )
     np.testing.assert_allclose([belief.log_likelihood, belief.mean[0], belief.cov[0, 0]], expected, 1e-9)
+    belief = ji.update(model, predicted, 5.55)
+    expected = reference.tilted(lambda x: np.log1p(50 * np.exp(-((5.55 - x) ** 2) / 2e-4)), 3.0, 16.5, [5.55])
+    np.testing.assert_allclose([belief.log_likelihood, belief.mean[0], belief.cov[0, 0]], expected, 1e-7)
 
 
 def test_the_covariance_of_two_binary_forecasts():
@@ -140,3 +148,8 @@ def test_refusals_name_the_cause():
         ji.smooth(curved, [1.0], method=ji.ExpectationPropagation())
     with pytest.raises(ValueError, match="AssumedDensity"):
         ji.filter(curved, [1.0], method=ji.Extended())
+    with pytest.raises(ValueError, match="too many to smooth"):
+        jax.eval_shape(
+            lambda y: ji.smooth(model_of(USUAL, ji.likelihoods.Poisson(ROWS)), y, inputs=y[:, 0]),
+            jax.ShapeDtypeStruct((10**8, 2), float),
+        )
