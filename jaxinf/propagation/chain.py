@@ -153,8 +153,8 @@ def cavities(chain: Chain, sites: Sites, wanted: Array) -> tuple[Array, Array]:
     nothing = jnp.zeros_like(chain.reference[0]), jnp.zeros_like(chain.basis[0])
     steps = chain.links, chain.rows, sites.around(chain.offsets)
     _, later = lax.scan(back, nothing, steps, reverse=True)
-    _, (means, variances) = lax.scan(forth, nothing, (*steps, later, wanted))
-    return chain.offsets + means, variances
+    found: Any = lax.scan(forth, nothing, (*steps, later, wanted))[1]
+    return chain.offsets + found[0], found[1]
 
 
 def _with_sites(message: tuple[Array, Array], rows: Array, sites: Sites) -> tuple[Array, Array]:

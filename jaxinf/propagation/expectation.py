@@ -143,13 +143,14 @@ def _cavities(
     share = jnp.where(is_direct, share, jnp.maximum(share, 1e3 * eps))
     spreads = posterior.variances / share
     divided = posterior.offsets - power * sites.slope * spreads, spreads
-    return power, *select(is_direct, moments, divided), share
+    means, spreads = select(is_direct, moments, divided)
+    return power, means, spreads, share
 
 
 def _matched(
     problem: Posed, chain: Chain, sites: Sites, posterior: Posterior, power: Array, may_lower: bool
 ) -> _Matching:
-    """For sites around the posterior's means."""
+    """For sites around the posterior's means. Only the search, which has no derivatives, `may_lower`."""
     power, means, spreads, share = _cavities(chain, sites, posterior, power, may_lower)
     shifts = posterior.offsets - means
     pulls = jnp.where(share < _SHARP, divide_or_zero(shifts, spreads), power * sites.slope)

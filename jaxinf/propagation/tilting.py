@@ -41,16 +41,19 @@ def _tilted(product: Product, observed: Array) -> Tilt:
     fixed, limits = lax.stop_gradient(product), jnp.finfo(product.mean.dtype)
     reach, count = (10, 128) if limits.bits == 64 else (8, 96)
     z, spacing = np.linspace(-reach, reach, count, dtype=limits.dtype), 2 * reach / (count - 1)
-    rises = _rises_at(fixed, z)
+    rises, sizes = fixed.rises(fixed.mean, jnp.sqrt(fixed.variance) * z)
     level = 8 * math.sqrt(limits.eps)
     is_plain = ~_may_hide_peak(fixed, z, rises, level)
-    is_flat, is_resolved = is_plain & (jnp.abs(rises).max() <= level), is_plain & _is_resolved(z, rises)
+    is_flat = is_plain & (jnp.abs(rises).max() <= level) & _is_parabola(fixed, z, rises, sizes)
+    is_resolved = is_plain & _is_resolved(z, rises)
 
     # Each form sees only arguments that suit it, since an unused NaN would still spoil a gradient.
     on_grid = constant_unless(is_resolved & ~is_flat, product)
     counts = rises > math.log(limits.tiny)
     logs = jnp.where(counts, _known_rises(on_grid, jnp.where(counts, z, 0), rises), -jnp.inf)
     usual = _summary(on_grid, on_grid.mean, z, logs - z**2 / 2, spacing, jnp.int32(0))
+    if limits.bits < 64:
+        usual = _refined_if_faint(on_grid, z, logs, usual)
     usual = select(is_flat, _by_taylor(constant_unless(is_flat, product)), usual)
     is_hard = observed & ~is_resolved & ~is_flat
     # The checkpoint keeps the usual case from saving zeros in place of the other's intermediates.
@@ -61,13 +64,22 @@ def _tilted(product: Product, observed: Array) -> Tilt:
     return found._replace(status=jnp.where(is_finite, found.status, Status.NONFINITE_MODEL.value))
 
 
-def _rises_at(product: Product, z: Any, known: Array | None = None) -> Array:
+def _rises_at(product: Product, z: Array, known: Array) -> Array:
     return product.rises(product.mean, sqrt_or_zero(product.variance) * z)[0]
 
 
 @differentiated_as(_rises_at)
 def _known_rises(product: Product, z: Array, known: Array) -> Array:
     return known
+
+
+def _is_parabola(product: Product, z: np.ndarray, rises: Array, sizes: Array) -> Array:
+    """Relative to its own size, since many faint likelihoods, as of rare events, add up."""
+    eps, height = float(jnp.finfo(z.dtype).eps), jnp.abs(rises).max()
+    higher = np.linalg.qr(np.vander(z.astype(float), 5, increasing=True))[0][:, 3:].sum(1)
+    misfit = jnp.abs((rises * (higher / np.abs(higher).sum()).astype(z.dtype)).sum())
+    excess = misfit - math.sqrt(eps) * height - 16 * eps * sizes.max()
+    return excess * jnp.sqrt(product.variance) <= eps * jnp.abs(product.mean) * height
 
 
 def _is_resolved(z: np.ndarray, rises: Array) -> Array:
@@ -103,6 +115,21 @@ def _summary(product: Product, anchor: Array, s: Any, logs: Array, weights: Any,
     log_mass = product.log_likelihood(anchor) - z**2 / 2 + peak + jnp.log(mass / math.sqrt(math.tau))
     precision = (1 / ratio - 1) / product.variance
     return Tilt(log_mass, anchor + deviation * shift, ratio, (z + shift) / deviation, precision, status)
+
+
+def _refined_if_faint(product: Product, z: np.ndarray, rises: Array, usual: Tilt) -> Tilt:
+    """From the change in each weight, which keeps the digits of a likelihood that hardly moves anything."""
+    weights = np.exp(-(z**2) / 2) / np.exp(-(z**2) / 2).sum()
+    is_faint = (rises.max() <= 1) & (jnp.abs(usual.ratio - 1) < 0.01)
+    changes, deviation = weights * jnp.expm1(jnp.where(is_faint, rises, 0)), jnp.sqrt(product.variance)
+    more = changes.sum()
+    shift = (changes * z).sum() / (1 + more)
+    growth = (changes * (z**2 - 1)).sum() / (1 + more) - shift**2
+    log_mass = product.log_likelihood(product.mean) + jnp.log1p(more)
+    site = shift / deviation, -growth / (1 + growth) / product.variance
+    return select(
+        is_faint, Tilt(log_mass, product.mean + deviation * shift, 1 + growth, *site, usual.status), usual
+    )
 
 
 def _by_taylor(product: Product) -> Tilt:

@@ -14,8 +14,9 @@ from tests.propagation import reference
 
 VARIANCES = 1e-6, 1.0, 1e4, 1e8
 # Each case is y, the Gaussian's mean and variance, and a scale and degrees of freedom.
+FAINT = [(0, -9.5, 0.16, 1, 1), (0, -14, 1, 1, 1), (3, 0, 1e-6, 1, 1)]
 CASES = {
-    "counts": (Count(), itertools.product((0, 3, 1e4, 1e7), (-30, 0, 9), VARIANCES, [1], [1])),
+    "counts": (Count(), [*FAINT, *itertools.product((0, 3, 1e4, 1e7), (-30, 0, 9), VARIANCES, [1], [1])]),
     "binary": (Binary(), itertools.product([1], (-1000, -30, 0, 300), VARIANCES, [1], [1])),
     "outliers": (HeavyTailed(), itertools.product((0.3, 4, 7, 30), [0], [1], (1e-6, 1e-2, 1), (1, 4, 100))),
 }
@@ -43,3 +44,8 @@ def test_moments_match_a_fine_grid_in_float32(name):
         assert found.log_mass[i] == pytest.approx(mass, rel=3e-4, abs=3e-4)
         assert found.mean[i] + origins[i] == pytest.approx(first, rel=1e-6, abs=3e-4 * second**0.5)
         assert found.ratio[i] * variance == pytest.approx(second, rel=3e-4)
+    if name == "counts":
+        # Many faint sites add up, so each needs its own digits. To first order it is the expected rate's.
+        y, mean, variance = np.transpose(FAINT)[:3]
+        rates = np.exp(mean + variance / 2)
+        np.testing.assert_allclose([found.slope[:3], found.precision[:3]], [y - rates, rates], rtol=2e-3)
