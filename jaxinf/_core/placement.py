@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxinf._core.devices import AnyMesh, as_mesh, is_sharded, mesh_of, open_axes, with_axes
@@ -14,6 +15,9 @@ from jaxinf._core.sharded_call import Call, one_device, varying_axes
 
 F = TypeVar("F", bound=Callable[..., Any])
 Run = Callable[..., Any]  # of a list of arrays, and keywords
+
+with jax.ensure_compile_time_eval():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
 def placed(function: F) -> F:
@@ -26,6 +30,8 @@ def placed(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
+        if options.get("mesh") is None and _is_plain_call((*args, *options.values())):
+            return function(*args, **options)
         leaves, structure = jax.tree.flatten((args, options), is_leaf=_is_plain_data)
         places = [place for place, leaf in enumerate(leaves) if mesh_of(leaf) is not None]
         if not places and options.get("mesh") is None:
@@ -41,8 +47,7 @@ def placed(function: F) -> F:
             )
             return function(*args, **options | more)
 
-        held = [getattr(value, "mesh", None) for value in (*args, *options.values())]
-        held = [mesh for mesh in held if isinstance(mesh, AnyMesh)]
+        held = map(_held_mesh, (*args, *options.values()))
         if given := [mesh for mesh in (options.get("mesh"), *held) if mesh is not None]:
             return _spread(run, arrays, as_mesh(given[0]))
         if split := [array for array in arrays if is_sharded(array)]:
@@ -61,6 +66,18 @@ def placed(function: F) -> F:
         return _member_by_member(run, arrays, mesh, spreads and mesh.are_all_axes_auto)
 
     return cast(F, call)
+
+
+def _is_plain_call(arguments: tuple[Any, ...]) -> bool:
+    """Whether nothing can be split. Looking into a model takes 10 µs, which an online step would feel."""
+    if jax.device_count() > 1 or get_opaque_trace_state() != _NOT_TRACING:
+        return False
+    return not any(mesh_of(own) is not None or _held_mesh(own) is not None for own in arguments)
+
+
+def _held_mesh(value: Any) -> AnyMesh | None:
+    mesh = getattr(value, "mesh", None)
+    return mesh if isinstance(mesh, AnyMesh) else None
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -96,7 +113,7 @@ def _spread(run: Run, arrays: list[Any], mesh: AnyMesh) -> Any:
     explicit = [own for own in (context, *meshes) if own.abstract_mesh.explicit_axes]
     if not explicit:
         return _on(mesh, run(arrays))
-    if any(map(_is_traced, arrays)) or _is_traced(jax.lax.full((), 0)):
+    if get_opaque_trace_state() != _NOT_TRACING:
         return jax.sharding.auto_axes(run, out_sharding=NamedSharding(explicit[0], PartitionSpec()))(arrays)
     automatic = with_axes(mesh, AxisType.Auto)
     arrays = [jax.device_put(array, NamedSharding(automatic, array.sharding.spec)) for array in arrays]

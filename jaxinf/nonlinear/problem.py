@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxinf._core.devices import AnyMesh, entries, row_at
+from jaxinf._core.devices import AnyMesh, entries, everywhere, row_at
 from jaxinf._core.maths import divide_or_zero, matmul
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record, static
@@ -53,7 +53,9 @@ class Problem:
 
     def pieces(self, x: Vector) -> list[tuple[Term, Array]]:
         """Each term, with its raw residuals."""
-        return list(zip(self.present_terms(), self.function(self.point(x)), strict=True))
+        # XLA would split the parameters to suit a regulariser's residuals.
+        residuals = self.function(everywhere(self.point(x), self.mesh))
+        return list(zip(self.present_terms(), residuals, strict=True))
 
     def joined(self, arrays: list[Array]) -> Float[Array, " m"]:
         """Arrays like the residuals, as one vector."""
