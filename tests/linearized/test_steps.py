@@ -79,6 +79,7 @@ HARD = [
 @pytest.mark.usefixtures("x64")
 class TestIteration:
     @pytest.mark.parametrize("method", [EXTENDED, HERMITE])
+    @pytest.mark.hard_case
     def test_the_observation_counts_once(self, method):
         found = updated(method, np.array([1.0, 0, 0, 0]), 0.0, 1.0, 1.0, 1.0)
         assert_allclose(found, [0.5, 0.5, -np.log(4 * np.pi) / 2 - 0.25], rtol=1e-12)
