@@ -17,7 +17,10 @@ from jaxinf._core.maths import constant_unless, select
 from jaxinf._core.rules import with_its_rule
 from jaxinf._core.status import Status
 from jaxinf._core.vetting import vetted_scan
+from jaxinf.linearized import adjoint
+from jaxinf.linearized.adjoint import chosen, of_chosen
 from jaxinf.linearized.series import Carried, Plan, advance, expect_gaussian, run, steps_of
+from jaxinf.linearized.spreads import differentiated_as
 from jaxinf.linearized.step import Estimate, first_estimate
 from jaxinf.statespace.posing import Posed
 
@@ -60,9 +63,9 @@ def _total(method: Any, problem: Posed, status: Array) -> tuple[Array, Array]:
 
 def _total_jvp(method: Any, primals: Any, tangents: Any) -> Any:
     moving = jax.tree.map(lambda change: not isinstance(change, SymbolicZero), tangents[0])
-    (value, status), score = with_its_rule(functools.partial(_score, method, moving), *primals)
+    (value, status), score = with_its_rule(_score_rule(method, moving, primals[0]), *primals)
     success = status == Status.SUCCESS.value
-    pairs = zip(score, _chosen(tangents[0], moving), strict=True)
+    pairs = zip(score, chosen(tangents[0], moving), strict=True)
     terms = [(slope * jnp.where(success, change, 0)).sum() for slope, change in pairs]
     return (value, status), (sum(terms, jnp.zeros_like(value)), np.zeros((), jax.dtypes.float0))
 
@@ -70,18 +73,11 @@ def _total_jvp(method: Any, primals: Any, tangents: Any) -> Any:
 _total.defjvp(_total_jvp, symbolic_zeros=True)
 
 
-def _chosen(tree: Any, flags: Any) -> list[Any]:
-    return [leaf for leaf, flag in zip(jax.tree.leaves(tree), jax.tree.leaves(flags), strict=True) if flag]
-
-
-def _of_chosen(function: Callable[..., Any], tree: Any, flags: Any) -> tuple[Any, Callable[..., Any]]:
-    """`jax.vjp` with respect to the flagged leaves."""
-
-    def of_leaves(chosen: list[Any]) -> Any:
-        values = iter(chosen)
-        return function(jax.tree.map(lambda leaf, flag: next(values) if flag else leaf, tree, flags))
-
-    return jax.vjp(of_leaves, _chosen(tree, flags))
+def _score_rule(method: Any, moving: Posed, problem: Posed) -> Callable[..., Any]:
+    by_steps = functools.partial(_score, method, moving)
+    if not adjoint.applies(method, problem):
+        return by_steps
+    return differentiated_as(by_steps)(functools.partial(adjoint.score, method, moving))
 
 
 def _before(passed: Any) -> Any:
@@ -104,7 +100,7 @@ def _score(method: Any, moving: Posed, problem: Posed, status: Array) -> tuple[A
 
         given = constant_unless(is_live, (dynamics, moment, before))
         flags = moving.dynamics, moving.moments, jax.tree.map(lambda _: True, before)
-        (_, log_density), pull = _of_chosen(forward, given, flags)
+        (_, log_density), pull = of_chosen(forward, given, flags)
         (slopes,) = pull((later[0], jnp.ones_like(log_density)))
         slopes = select(is_live, slopes, jax.tree.map(jnp.zeros_like, slopes))
         structure: Any = jax.tree.structure(before)
@@ -112,9 +108,9 @@ def _score(method: Any, moving: Posed, problem: Posed, status: Array) -> tuple[A
         sums = jax.tree.map(jnp.add, later[1], slopes[:count])
         return (structure.unflatten(slopes[own:]), sums), slopes[count:own]
 
-    last = jax.tree.map(jnp.zeros_like, (end.estimate, _chosen(problem.dynamics, moving.dynamics)))
+    last = jax.tree.map(jnp.zeros_like, (end.estimate, chosen(problem.dynamics, moving.dynamics)))
     steps = steps_of(problem, problem.moments.matters), earlier
     (first, of_dynamics), of_moments = vetted_scan(back, problem.dynamics, last, steps, reverse=True)
-    (of_initial,) = _of_chosen(first_estimate, problem.initial, moving.initial)[1](first)
+    (of_initial,) = of_chosen(first_estimate, problem.initial, moving.initial)[1](first)
     score = [jnp.where(success, slope, 0) for slope in (*of_initial, *of_dynamics, *of_moments)]
     return (end.total, end.status), score

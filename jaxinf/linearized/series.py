@@ -14,6 +14,7 @@ from jaxinf._core.vetting import vetted_scan
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import padded
+from jaxinf.linearized.recall import Recalling
 from jaxinf.linearized.step import Estimate, Look, Move, first_estimate, predict, update
 from jaxinf.statespace.laws import GaussianLaw
 from jaxinf.statespace.posing import Dynamics, Moment, Posed
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
 
     method: Any
     read: Callable[[Passed], Any] | None = None
+    recalling: Recalling | None = None  # a pass with this has no derivatives
 
 
 def expect_gaussian(method: Any, **laws: Any) -> None:
@@ -88,7 +90,7 @@ def advance(plan: Plan, is_first: Array, dynamics: Dynamics, moment: Moment, bef
     prior, move = predict(plan.method, *constant_unless(~is_first, (transition, before, moment.inputs)))
     prior = select(is_first, _widened(before, len(prior.spread.factor.variances)), prior)
     seen = moment.observation, moment.observed, moment.inputs
-    posterior, look = update(plan.method, emission, prior, *seen)
+    posterior, look = update(plan.method, emission, prior, *seen, plan.recalling)
     return Passed(moment, before, move, prior, look, posterior)
 
 

@@ -1,8 +1,10 @@
 """Smoothing and posterior paths: exact inference in the linear model that the filter leaves behind.
 
-Its states are the steps from each predicted mean, which stay small however far the series is from the origin.
+The smoother's values take one pass back over what the filter recalled. For paths and derivatives the model is
+written out. Its states are the steps from each predicted mean, which stay small far from the origin.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +15,18 @@ from jaxinf import kalman
 from jaxinf._core.maths import nan_unless, select
 from jaxinf._core.sample import PosteriorSample
 from jaxinf._core.status import Status
+from jaxinf._core.vetting import vetted_scan
 from jaxinf.gaussian import Gaussian, LinearGaussian, TimeVarying
+from jaxinf.kalman.backward import SMOOTHING, Smoothed
+from jaxinf.kalman.forward import Kept
 from jaxinf.kalman.stepwise.means import answered
-from jaxinf.linalg.matrix import apply, product, symmetric_part
+from jaxinf.linalg.factor import Factor
+from jaxinf.linalg.matrix import apply, identity_like, product, symmetric_part
 from jaxinf.linearized.derivatives import follow
 from jaxinf.linearized.linearizers import transport
-from jaxinf.linearized.series import Passed, Plan, verdict
+from jaxinf.linearized.recall import with_recall
+from jaxinf.linearized.series import Passed, Plan, expect_gaussian, run, verdict
+from jaxinf.linearized.spreads import differentiated_as
 from jaxinf.statespace.points import moved
 from jaxinf.statespace.posing import Posed
 
@@ -50,21 +58,73 @@ class Anchor(NamedTuple):
         return moved(self.mean, step), product(turn, self.turn)
 
 
+class Remembered(NamedTuple):
+    """What the backward pass reads of one step."""
+
+    mean: Any
+    innovation: Array
+    kept: Kept
+    is_finite: Array
+
+
 def smooth(problem: Posed, status: Array, method: Any) -> kalman.GaussianSmoothed:
     """The task of `jaxinf.smooth`."""
+    expect_gaussian(method, initial=problem.initial, **problem.dynamics._asdict())
+    return differentiated_as(partial(_by_kalman, method))(partial(_by_recall, method))(problem, status)
+
+
+def _remember(passed: Passed) -> Remembered:
+    look, posterior = passed.look, passed.posterior
+    kept = Kept(None, posterior.spread.factor, look.recall)  # type: ignore[arg-type]
+    return Remembered(posterior.mean, look.innovation, kept, verdict(posterior, look) == Status.SUCCESS.value)
+
+
+def _step_back(_: None, later: tuple[Smoothed, Array, Array], now: Remembered) -> tuple[Any, Any]:
+    # Over padding, a model that blows up must not reach the steps before.
+    spread, sources = select(later[2], later[:2], _unaided(now.kept.filtered))
+    spread, plan, covs = SMOOTHING.prepare(None, spread, None, now.kept)
+    sources, step = SMOOTHING.advance(None, plan, sources, (jnp.zeros_like(sources), now.innovation))
+    return (spread, sources, now.is_finite), (step, *covs)
+
+
+def _unaided(filtered: Factor) -> tuple[Smoothed, Array]:
+    """The sources of a step that no later one informs."""
+    loadings, variances = filtered
+    return Smoothed(Factor(identity_like(loadings), variances), jnp.zeros_like(loadings)), jnp.zeros_like(
+        variances
+    )
+
+
+def _by_recall(method: Any, problem: Posed, status: Array) -> kalman.GaussianSmoothed:
+    end, past = run(Plan(method, _remember, with_recall), problem, status)
+    last = *_unaided(end.estimate.spread.factor), jnp.bool(False)
+    steps, cov, lag_one = vetted_scan(_step_back, None, last, past, reverse=True)[1]
+    mean, turns = jax.vmap(moved)(past.mean, steps), jax.vmap(transport)(past.mean, steps)
+    return _answer((mean, cov, lag_one[:-1]), turns, past.is_finite, end.status, end.total)
+
+
+def _by_kalman(method: Any, problem: Posed, status: Array) -> kalman.GaussianSmoothed:
+    """The same by a second filter, whose derivatives are right at singular covariances."""
     model, residuals, anchors, end = _linear_model(problem, status, method)
     found = kalman.smooth(model, residuals)
-    (mean, turns), cov, lag_one = jax.vmap(Anchor.placed)(anchors, found.mean), found.cov, found.lag_one_cov
+    mean, turns = jax.vmap(Anchor.placed)(anchors, found.mean)
+    status = jnp.where(end.status == Status.SUCCESS.value, found.status, end.status)
+    return _answer((mean, found.cov, found.lag_one_cov), turns, anchors.is_finite, status, end.total)
+
+
+def _answer(
+    moments: Any, turns: Array | None, is_finite: Array, status: Array, total: Array
+) -> kalman.GaussianSmoothed:
+    mean, cov, lag_one = moments
     if turns is not None:
         between = jax.vmap(lambda left, cov, right: product(product(left, cov), right.T))
         cov, lag_one = (
             jax.vmap(symmetric_part)(between(turns, cov, turns)),
             between(turns[1:], lag_one, turns[:-1]),
         )
-    mean, cov = jax.vmap(nan_unless)(anchors.is_finite, (mean, cov))
-    lag_one = jax.vmap(nan_unless)(anchors.is_finite[1:], lag_one)
-    status = jnp.where(end.status == Status.SUCCESS.value, found.status, end.status)
-    (mean, cov, lag_one), log_likelihood = answered(status, (mean, cov, lag_one), end.total)
+    mean, cov = jax.vmap(nan_unless)(is_finite, (mean, cov))
+    lag_one = jax.vmap(nan_unless)(is_finite[1:], lag_one)
+    (mean, cov, lag_one), log_likelihood = answered(status, (mean, cov, lag_one), total)
     return kalman.GaussianSmoothed(mean, cov, lag_one, log_likelihood, status)
 
 

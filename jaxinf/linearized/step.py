@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinf.gaussian.algebra import Update
+from jaxinf.gaussian.algebra import Recall, Update
 from jaxinf.kalman.stepwise.spread import Spread
+from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import apply
 from jaxinf.linearized.iteration import Sight, iterated
 from jaxinf.linearized.linearizers import Linearization, Nodes, is_curved, linearize, magnitudes, transport
+from jaxinf.linearized.recall import Recalling
 from jaxinf.linearized.spreads import added, conditioned, mapped, spread_of, triangular
 from jaxinf.statespace.points import moved, size_of, step_between
 
@@ -42,6 +44,8 @@ class Look(NamedTuple):
     turn: Array | None  # from steps to the coordinates at the new mean
     log_density: Array
     is_contradicted: Array  # whether a coordinate that was known in advance differs from its prediction
+    root: Factor | None  # of the prior, if it placed sigma points
+    recall: Recall | None
 
 
 def rule_for(method: Any, law: Any, point: Any) -> Nodes | None:
@@ -72,7 +76,13 @@ def predict(method: Any, law: Any, estimate: Estimate, inputs: Any) -> tuple[Est
 
 
 def update(
-    method: Any, law: Any, prior: Estimate, observation: Any, observed: Array, inputs: Any
+    method: Any,
+    law: Any,
+    prior: Estimate,
+    observation: Any,
+    observed: Array,
+    inputs: Any,
+    recalling: Recalling | None = None,
 ) -> tuple[Estimate, Look]:
     """The estimate after the observed coordinates are seen."""
     rule, spread = rule_for(method, law, prior.mean), prior.spread
@@ -85,7 +95,11 @@ def update(
         residual = jnp.where(observed, step_between(found.predicted, observation), 0)
         sight = Sight(found.matrix, noise_of(law, found), found.predicted, residual)
 
-    found_update, spread = conditioned(root, sight.matrix, sight.noise, observed)
+    if recalling is None:
+        (found_update, spread), recall = conditioned(root, sight.matrix, sight.noise, observed), None
+    else:
+        found_update, factor, recall = recalling(spread.factor, sight.matrix, sight.noise.factor, observed)
+        spread = spread_of(factor)
     decorrelate, gain, precisions = found_update
     innovation = apply(decorrelate, sight.residual)
     step = apply(gain, innovation) if step is None else step
@@ -96,5 +110,6 @@ def update(
     allowed = math.sqrt(jnp.finfo(step.dtype).eps) * apply(jnp.abs(decorrelate), sizes)
     differs = observed & (precisions == 0) & (jnp.abs(innovation) > lax.stop_gradient(allowed))
     turn = transport(prior.mean, step)
-    look = Look(sight, found_update, innovation, turn, log_density, differs.any())
+    points = None if rule is None else root.factor
+    look = Look(sight, found_update, innovation, turn, log_density, differs.any(), points, recall)
     return Estimate(moved(prior.mean, step), mapped(spread, turn)), look
