@@ -22,7 +22,7 @@ from jaxinf.linalg.matrix import apply, invert_unit_lower, outer, product, symme
 from jaxinf.linearized.linearizers import is_curved, linearize
 from jaxinf.linearized.recall import with_coefficients
 from jaxinf.linearized.series import Passed, Plan, run, steps_of
-from jaxinf.linearized.spreads import LARGEST_IN_KERNEL, settled
+from jaxinf.linearized.spreads import LARGEST_IN_KERNEL, for_points, settled
 from jaxinf.linearized.step import rule_for
 from jaxinf.statespace.points import moved, size_of, step_between
 from jaxinf.statespace.posing import Posed
@@ -127,7 +127,7 @@ def _step_back(method: Any, moving: Posed, dynamics: Any, carried: Any, now: Any
     more, bend = back_through_move(prior.mean, of_move, prior.cov)
     pulled = product(move.T, done(product(prior.cov, move)))
     before = Slope(apply(move.T, prior.mean), pulled, prior.sources, product(move.T, prior.loadings))
-    before = _with_bend(before, bend, earlier * variances[None], variances)
+    before = _with_bend(before, bend, earlier * variances[None])
 
     slopes = [own + jnp.where(is_first, 0, other) for own, other in zip(slopes, more, strict=True)]
     found = select(is_first, prior, before), slopes
@@ -172,14 +172,14 @@ def _before_update(later: Slope, loadings: Array, matrix: Array, trail: Trail) -
     return done((prior, (of_mean, of_matrix, symmetric_part(of_noise))))
 
 
-def _with_bend(slope: Slope, bend: Bend, cross: Array, variances: Array | None = None) -> Slope:
-    """`cross` is the state's covariance with the sources. `variances` says that they placed the points."""
+def _with_bend(slope: Slope, bend: Bend, cross: Array) -> Slope:
+    """`cross` is the state's covariance with the sources."""
     slope = slope._replace(mean=slope.mean + bend.mean, sources=slope.sources + apply(cross.T, bend.mean))
     if bend.whitened is None or bend.inverse is None:
         return slope
     half = settled(product(bend.inverse.T, bend.whitened), len(cross))
     cov = settled(product(half, bend.inverse), len(cross))
-    loadings = product(cov, cross) if variances is None else half * variances[None]
+    loadings = product(half, settled(product(bend.inverse, cross), len(cross)))
     return slope._replace(cov=slope.cov + cov, loadings=slope.loadings + 2 * loadings)
 
 
@@ -189,6 +189,7 @@ def _linearized(
     """A law's matrix, and the way back from gradients in its mean, its matrix and its noise's covariance."""
     dynamics, moment = given
     rule = rule_for(method, dynamics.at(moment)[not is_move], point)
+    factor = for_points(factor) if is_move and rule is not None else factor
 
     def forward(arguments: Any) -> tuple[Array, Array, Array]:
         (dynamics, moment), step, factor = arguments

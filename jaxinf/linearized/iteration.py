@@ -16,7 +16,7 @@ from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import apply, invert_unit_lower, product
 from jaxinf.linearized.linearizers import Linearization, Nodes, is_curved, linearize_steps, magnitudes
-from jaxinf.linearized.spreads import added, conditioned, spread_of, triangular
+from jaxinf.linearized.spreads import added, conditioned, for_points, spread_of, triangular
 from jaxinf.statespace.points import moved, step_between
 
 MOST_HALVINGS = 30
@@ -95,7 +95,8 @@ def iterated(
     origin = jnp.zeros_like(magnitudes(mean))
     shapes = jax.eval_shape(lambda: problem.sight(rule, origin, prior.factor)[0])
     blank = jax.tree.map(jnp.zeros_like, shapes)
-    first = _Iterate(origin, origin, prior, origin, jnp.ones((), origin.dtype), blank)
+    spread = prior if rule is None else prior._replace(factor=for_points(prior.factor))
+    first = _Iterate(origin, origin, spread, origin, jnp.ones((), origin.dtype), blank)
     last = lax.scan(improve, first, None, iterations)[0]
     return last.sight, last.step
 

@@ -17,7 +17,7 @@ from jaxinf.kalman.stepwise.means import answered
 from jaxinf.kalman.stepwise.spread import Spread
 from jaxinf.linearized import step
 from jaxinf.linearized.series import expect_gaussian, verdict
-from jaxinf.linearized.spreads import triangular
+from jaxinf.linearized.spreads import reduced
 from jaxinf.statespace.one_step import call_to_begin, call_to_predict, call_to_update
 from jaxinf.statespace.posing import Posed
 
@@ -77,7 +77,7 @@ def _predict(problem: Posed, status: Array, belief: LinearizedBelief) -> Lineari
     def run() -> tuple[LinearizedBelief, Array]:
         before, totals = _recalled(belief, law.noise.matrix.dtype)
         mean, spread = step.predict(method, law, before, at(problem.moments, 0).inputs)[0]
-        after = step.Estimate(mean, triangular(spread))
+        after = step.Estimate(mean, reduced(spread))
         return _belief(method, after, totals, belief.status, status, verdict(after))
 
     return constant_if_failed(run)

@@ -3,25 +3,18 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxinf._core.maths import divide_or_zero
 from jaxinf._core.members import rarely
-from jaxinf.gaussian.algebra import Recall, Update, _split
+from jaxinf.gaussian.algebra import Recall, Update, _joint, _split
 from jaxinf.linalg.covariance_first import suits
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.gram_schmidt import MOST_SHRINKAGE, row_by_row, triangularize
 from jaxinf.linalg.matrix import SMALL, apply, invert_unit_lower, product
-from jaxinf.linearized.spreads import LARGEST_IN_KERNEL, _joint, conditioned, settled, spread_of
+from jaxinf.linearized.spreads import LARGEST_IN_KERNEL, conditioned, settled, spread_of
 
 Recalling = Callable[[Factor, Array, Factor, Array], tuple[Update, Factor, Recall | None]]
-
-
-def _joint_with_sources(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Factor, Array]:
-    (rows, variances), floors = _joint(prior, matrix, noise, observed)
-    sources = np.eye(matrix.shape[1], len(variances), dtype=rows.dtype)
-    return Factor(jnp.concatenate([rows, sources]), variances), floors
 
 
 def with_recall(
@@ -29,7 +22,7 @@ def with_recall(
 ) -> tuple[Update, Factor, Recall | None]:
     """`spreads.conditioned` on factors, with the `Recall` of the prior's leading sources."""
     size = max(matrix.shape)
-    joint, floors = settled(_joint_with_sources(prior, matrix, noise, observed), size)
+    joint, floors = settled(_joint(prior, matrix, noise, observed, True), size)
     return _split(*triangularize(joint, floors, size <= SMALL), matrix, True)
 
 
@@ -58,8 +51,9 @@ def with_coefficients(
     variances = prior.diagonal()
     before = jnp.where(observed, apply(seen * seen, variances) + noise.diagonal(), 0), variances
     shrinkage = jnp.concatenate(before) * jnp.concatenate(weights)
-    return rarely(
-        jnp.any(shrinkage > MOST_SHRINKAGE),
-        lambda: without_noise(*_split(*row_by_row(*_joint_with_sources(*given)), matrix, True)),
-        (update, spread.factor, recall),
-    )
+
+    def carefully() -> tuple[Update, Factor, Recall | None]:
+        regressed, rest = row_by_row(*_joint(*given, True))
+        return without_noise(*_split(regressed, rest, matrix, True))
+
+    return rarely(jnp.any(shrinkage > MOST_SHRINKAGE), carefully, (update, spread.factor, recall))

@@ -16,11 +16,12 @@ from jax import Array, lax
 from jaxinf._core.kernel import fenced
 from jaxinf._core.loop import at
 from jaxinf._core.maths import divide_or_zero
-from jaxinf.gaussian.algebra import Update, _floors, _split, joint_covariance
+from jaxinf._core.members import rarely
+from jaxinf.gaussian.algebra import Update, _floors, _joint, _split, joint_covariance
 from jaxinf.kalman.stepwise.spread import Noise, Spread, change
 from jaxinf.linalg.covariance_first import covariance_first, suits
 from jaxinf.linalg.factor import Factor
-from jaxinf.linalg.gram_schmidt import _is_negligible, triangularize
+from jaxinf.linalg.gram_schmidt import _is_negligible, triangularize, triangularize_in_loop
 from jaxinf.linalg.matrix import SMALL, diagonal, outer, padded, product, symmetric_part
 
 # Up to this many coordinates a step calls no library, so that the loop over time can be one kernel.
@@ -114,26 +115,42 @@ def _triangular_twin(spread: Spread) -> Spread:
     return _regressed(spread.factor, spread.slack, _own_floors(spread.factor), 0)[1]
 
 
-@differentiated_as(_triangular_twin)
-def triangular(spread: Spread) -> Spread:
-    """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
+def _without_floors(factor: Factor) -> tuple[Factor, Array]:
+    return factor, jnp.zeros(len(factor.loadings), factor.variances.dtype)
+
+
+def _triangularized(floored: Callable[[Factor], tuple[Factor, Array]], spread: Spread) -> Spread:
     if SMALL < len(spread.slack) <= LARGEST_IN_KERNEL:
-        return spread_of(covariance_first(_with_variances, _with_floors, True, spread.factor))
-    factor, floors = settled(_with_floors(spread.factor), len(spread.slack))
+        return spread_of(covariance_first(_with_variances, floored, True, spread.factor))
+    factor, floors = settled(floored(spread.factor), len(spread.slack))
     return spread_of(triangularize(factor, floors, len(spread.slack) <= SMALL)[0])
 
 
-def _joint(prior: Factor, matrix: Array, noise: Factor, observed: Array) -> tuple[Factor, Array]:
-    """The factor of (y, x) and its floors. An exact source turns them on, since the prior may be singular."""
-    predicted = prior.mapped(matrix).plus(noise)
-    state = padded(prior.loadings, (0, 0), (0, len(noise.variances)))
-    rows = jnp.concatenate([jnp.where(observed[:, None], predicted.loadings, 0), state])
-    with_exact = Factor(padded(noise.loadings, (0, 0), (0, 1)), padded(noise.variances, (0, 1)))
-    return Factor(rows, predicted.variances), _floors(*lax.stop_gradient((prior, matrix, with_exact)))
+@differentiated_as(_triangular_twin)
+def triangular(spread: Spread) -> Spread:
+    """The same covariance as L diag(d) Lᵀ with a unit lower triangular L: Cholesky's factor without roots."""
+    return _triangularized(_with_floors, spread)
+
+
+@differentiated_as(_triangular_twin)
+def reduced(spread: Spread) -> Spread:
+    """`triangular`, keeping pivots that may be rounding error. Beside a wide prior they may also be real."""
+    return _triangularized(_without_floors, spread)
+
+
+@differentiated_as(_same)
+def for_points(factor: Factor) -> Factor:
+    """A triangular factor without the pivots that may be rounding error, as sigma points need it."""
+    least = float(jnp.finfo(factor.variances.dtype).eps) * factor.diagonal()
+    is_doubtful = jnp.any((factor.variances > 0) & (factor.variances < least))
+    return rarely(is_doubtful, lambda: triangularize_in_loop(factor, least)[0], factor)
 
 
 def _conditioned_twin(prior: Spread, matrix: Array, noise: Spread, observed: Array) -> tuple[Update, Spread]:
-    m, (joint, floors) = len(matrix), _joint(prior.factor, matrix, noise.factor, observed)
+    m, joint = len(matrix), _joint(prior.factor, matrix, noise.factor, observed)[0]
+    # An exact source turns the floors on. The prior may be singular, and rounding error has no derivative.
+    exact = Factor(padded(noise.factor.loadings, (0, 0), (0, 1)), padded(noise.factor.variances, (0, 1)))
+    floors = _floors(*lax.stop_gradient((prior.factor, matrix, exact)))
     seen = jnp.where(observed[:, None], matrix, 0)
     cross = product(seen, prior.slack)
     own = product(cross, seen.T) + jnp.where(observed[:, None] & observed[None], noise.slack, 0)

@@ -13,7 +13,7 @@ from jaxinf.linalg.matrix import apply
 from jaxinf.linearized.iteration import Sight, iterated
 from jaxinf.linearized.linearizers import Linearization, Nodes, is_curved, linearize, magnitudes, transport
 from jaxinf.linearized.recall import Recalling
-from jaxinf.linearized.spreads import added, conditioned, mapped, spread_of, triangular
+from jaxinf.linearized.spreads import added, conditioned, for_points, mapped, reduced, spread_of, triangular
 from jaxinf.statespace.points import moved, size_of, step_between
 
 
@@ -64,13 +64,15 @@ def noise_of(law: Any, found: Linearization) -> Spread:
 
 
 def predict(method: Any, law: Any, estimate: Estimate, inputs: Any) -> tuple[Estimate, Move]:
-    """The estimate after a transition. Its factor is wide, until `update` or `triangular` reduces it.
+    """The estimate after a transition. Its factor is wide, until `update` or `reduced` reduces it.
 
     The factor that is given must be triangular, unless the state is on a manifold.
     """
     rule, spread = rule_for(method, law, estimate.mean), estimate.spread
-    root = triangular(spread) if rule is not None and is_curved(estimate.mean) else spread
-    found = linearize(rule, law, estimate.mean, root.factor, inputs)
+    root = spread.factor
+    if rule is not None:
+        root = triangular(spread).factor if is_curved(estimate.mean) else for_points(root)
+    found = linearize(rule, law, estimate.mean, root, inputs)
     move = Move(found.matrix, noise_of(law, found))
     return Estimate(found.predicted, added(mapped(spread, move.matrix), move.noise)), move
 
@@ -86,12 +88,13 @@ def update(
 ) -> tuple[Estimate, Look]:
     """The estimate after the observed coordinates are seen."""
     rule, spread = rule_for(method, law, prior.mean), prior.spread
-    root = spread if rule is None else triangular(spread)
+    root = spread if rule is None else reduced(spread)
+    points = None if rule is None else for_points(root.factor)
     step = None
     if method.iterations > 1 and not law.is_linear:
         sight, step = iterated(method.iterations, rule, law, prior.mean, root, observation, observed, inputs)
     else:
-        found = linearize(rule, law, prior.mean, root.factor, inputs)
+        found = linearize(rule, law, prior.mean, points or root.factor, inputs)
         residual = jnp.where(observed, step_between(found.predicted, observation), 0)
         sight = Sight(found.matrix, noise_of(law, found), found.predicted, residual)
 
@@ -110,6 +113,5 @@ def update(
     allowed = math.sqrt(jnp.finfo(step.dtype).eps) * apply(jnp.abs(decorrelate), sizes)
     differs = observed & (precisions == 0) & (jnp.abs(innovation) > lax.stop_gradient(allowed))
     turn = transport(prior.mean, step)
-    points = None if rule is None else root.factor
     look = Look(sight, found_update, innovation, turn, log_density, differs.any(), points, recall)
     return Estimate(moved(prior.mean, step), mapped(spread, turn)), look

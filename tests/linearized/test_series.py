@@ -104,6 +104,16 @@ def test_units_change_nothing(unit):
     assert_allclose(gradient["q"] * unit**2, of_usual["q"], rtol=1e-9)
 
 
+@pytest.mark.parametrize(("width", "tolerance"), [(1e8, 1e-6), (1e18, 1e-5), (1e28, 1.0)])
+def test_a_wide_prior_keeps_the_likelihood_and_the_slope_in_an_unseen_rate(width, tolerance):
+    """The wider priors are to float64 what 1e8 is to float32."""
+    case = LINEAR | {"mean": np.zeros(2), "p": width * np.eye(2), "r": 0.01 * np.eye(2), "us": 0 * US}
+    case |= {"f": np.array([[1.0, 1], [0, 1]]), "q": np.array([[2, 3], [3, 6]]) / 600, "h": np.eye(2)}
+    value, gradient = likelihood(case | {"ys": np.c_[[1, 3, 2, 5, 4, NAN, NAN], np.full(7, NAN)]})
+    assert_allclose(value + np.log(width / 1e8), -187.1202246807, atol=1e-3 * tolerance + 1e-7)
+    assert abs(gradient["h"][0, 1]) < tolerance
+
+
 def test_padding_may_blow_up_and_a_failure_has_no_gradient():
     wild = likelihood(USUAL | {"us": np.r_[US[:5], 1e200, NAN]})
     jax.tree.map(assert_allclose, wild, likelihood(USUAL))
