@@ -26,7 +26,8 @@ def python(*arguments, **options):
 def cases(platform):
     """The tests of inputs that established libraries get wrong, compiled as a user's programs are."""
     precisions = ["-k", "not float64"] if platform == "tpu" else []
-    run = python("-m", "pytest", "-q", "--optimized", "-m", "hard_case", *precisions, "tests")
+    options = "-q", "--optimized", "-p", "benchmarks.branches", "-m", "hard_case", *precisions
+    run = python("-m", "pytest", *options, "tests")
     return ["Some accuracy cases failed."] if run.returncode else []
 
 
@@ -59,7 +60,7 @@ def main():
     platform, device = python("-c", DESCRIBE, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-2:]
     print(f"JAX {version('jax')} on {platform}: {device}")
     if platform == "cpu":
-        print("JAX found no accelerator, so the GPU's jobs are cut to a hundredth and have no target.")
+        print("With no accelerator, the cases take its branches on the CPU, and its jobs shrink 100-fold.")
     complaints = []
     for name in chosen:
         print(f"\n## {name}\n")

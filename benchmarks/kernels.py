@@ -9,13 +9,11 @@ import re
 from functools import cache, partial
 from typing import NamedTuple
 
-import jax
-from jax.interpreters import mlir
-
 from benchmarks import jobs_hmm as hmm
 from benchmarks import jobs_kalman as kalman
 from benchmarks import jobs_least_squares as fits
 from benchmarks import jobs_nonlinear_linearized as linearized
+from benchmarks.branches import take_accelerator_branches
 from benchmarks.table import print_header, print_row
 
 STEPS, SERIES = 101, 64
@@ -73,14 +71,6 @@ def kernels_per_step(text, steps=None):
     return in_main_loops("ENTRY")
 
 
-def take_accelerator_branches():
-    """Give this process an accelerator's schedules, whatever its platform."""
-    from jaxinf._core.lapack.primitive import ROUTINE, on_accelerator
-
-    jax.lax.platform_dependent = lambda *args, default, **others: default(*args)
-    mlir.register_lowering(ROUTINE, mlir.lower_fun(on_accelerator), platform="cpu")
-
-
 def loops():
     """The name, the module of contenders, the problem, the peer, and the number of steps if it is fixed."""
     for verb in "filter", "smooth", "gradient":
@@ -107,8 +97,7 @@ def main():
     chosen = [loop for loop in loops() if wanted in loop[0].lower()]
     if not chosen:
         parser.error(f"no loop's name contains {wanted!r}")
-    if jax.default_backend() == "cpu":
-        take_accelerator_branches()
+    take_accelerator_branches()
     # Ours go first, since dynamax changes JAX's settings on import.
     ours = [count(partial(module.ours, problem), steps) for _, module, problem, _, steps in chosen]
     print_header(["loop", "kernels in a step (library solvers in the program)", "the peer's"])

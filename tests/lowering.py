@@ -23,7 +23,7 @@ def lowered(function, *arguments):
     def arrays(*arguments):
         return jax.tree.leaves(function(*arguments))
 
-    return jax.jit(arrays).trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
+    return jax.export.export(jax.jit(arrays), platforms=["cuda", "tpu"])(*arguments).mlir_module()
 
 
 def faults(text):

@@ -1,7 +1,5 @@
 """What every public numeric function promises. A new function joins by adding a line to `CALLS`."""
 
-import re
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxinf as ji
+from tests.lowering import assert_lowers
 
 pytestmark = pytest.mark.contract
 
@@ -229,12 +228,3 @@ def test_the_options_of_least_squares_lower_too():
         return errors.sum() + fit(p, linear_solver=ji.ConjugateGradients()).cost
 
     assert_lowers(jax.grad(with_options))
-
-
-def assert_lowers(function):
-    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(
-        POINT.astype(np.float32)
-    ).mlir_module()
-    products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
-    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
-    assert not re.search(r"[<x]f64>|_callback|xla_cpu_small_call", text)

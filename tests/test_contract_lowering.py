@@ -4,6 +4,7 @@ Each is traced under `vmap` and never compiled. A case's name lists the public n
 """
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jaxinf.lie import SE2, SE3, SO2, SO3
 from tests import test_contract
 from tests.linear import test_contract as linear_contract
 from tests.lowering import assert_lowers
+
+pytestmark = pytest.mark.contract
 
 SERIES = np.array([0, 2, np.nan, 1, 1, 0], np.float32)
 KEY, EYE, HALVES = jax.random.key(0), np.eye(2, dtype=np.float32), [0.5, 0.5]
@@ -270,3 +273,24 @@ def test_functions(name):
 def test_models(name):
     verb = "filter" if name.endswith(FILTER_ONLY) else "smooth"
     assert_lowers_in_a_batch(call(name, "log_likelihood" if name in ("VAR", "MarkovChain") else verb))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_of_functions(name):
+    assert_lowers_in_a_batch(with_gradient(FUNCTIONS[name]))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MODELS)
+def test_every_verb_that_a_model_has_and_the_score(name):
+    for verb in verbs(None, None):
+        function = call(name, verb)
+        try:
+            assert_lowers_in_a_batch(with_gradient(function) if verb == "log_likelihood" else function)
+        except ValueError as error:
+            if not re.search(
+                r"has no |no recursion|is Diffuse|takes an HMM|does not take|inference is |is to come from",
+                str(error),
+            ):
+                raise

@@ -8,6 +8,8 @@ from jax import Array, lax
 
 from jaxinf._core.kernel import one_kernel, tuned
 
+MOST_UNROLLED = 8
+
 
 def at(tree: Any, index: Array | int) -> Any:
     """`leaf[index]` for each leaf, without the cost of wrapping negative indices."""
@@ -25,6 +27,13 @@ def put(tree: Any, index: Array | int, values: Any) -> Any:
         return lax.dynamic_update_index_in_dim(leaf, value, index, 0, allow_negative_indices=False)
 
     return jax.tree.map(update, tree, values)
+
+
+def over_pivots(count: int, step: Callable[[Array, Any], Any], start: Any) -> Any:
+    """`lax.fori_loop` from zero. An accelerator launches kernels for each turn, so it unrolls a short one."""
+    # Asked while tracing, since `platform_dependent` would have a CPU trace the step twice.
+    unroll = 0 < count <= MOST_UNROLLED and jax.default_backend() != "cpu"
+    return lax.fori_loop(0, count, step, start, unroll=unroll or None)
 
 
 def product_by_rows(a: Array, b: Array) -> Array:

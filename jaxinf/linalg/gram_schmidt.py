@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from jaxinf._core import lapack
 from jaxinf._core.kernel import Function, fenced, one_kernel, tuned
-from jaxinf._core.loop import at, put
+from jaxinf._core.loop import at, over_pivots, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import diagonal, outer, padded, transposed, with_lanes
@@ -107,7 +107,7 @@ def triangularize_in_loop(factor: Factor, floors: Array) -> tuple[Factor, Factor
 
     count, (size, _, *lanes) = len(floors), factor.loadings.shape
     empty = jnp.zeros((count, size, *lanes), floors.dtype), jnp.zeros_like(floors)
-    rows, _, (columns, pivots) = lax.fori_loop(0, count, project, (factor.loadings, floors, empty))
+    rows, _, (columns, pivots) = over_pivots(count, project, (factor.loadings, floors, empty))
     return Factor(_unit_lower(transposed(columns)), pivots), Factor(rows[count:], factor.variances)
 
 

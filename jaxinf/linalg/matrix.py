@@ -18,7 +18,7 @@ from jaxtyping import Float
 
 from jaxinf._core import lapack
 from jaxinf._core.kernel import fenced
-from jaxinf._core.loop import at, put
+from jaxinf._core.loop import at, over_pivots, put
 from jaxinf._core.maths import einsum
 
 # The largest dimension at which a product with one doubled side stays within the one-kernel limit.
@@ -110,4 +110,4 @@ def invert_unit_lower(
     def substitute(i: Array, inverse: Array) -> Array:
         return put(inverse, i, at(identity, i) - apply(transposed(inverse), at(lower, i)))
 
-    return lax.fori_loop(0, len(lower), substitute, jnp.zeros_like(lower))
+    return over_pivots(len(lower), substitute, jnp.zeros_like(lower))

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxinf._core import lapack
 from jaxinf._core.devices import AnyMesh, collected, on_each_device, summed
-from jaxinf._core.loop import at, put
+from jaxinf._core.loop import at, over_pivots, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
@@ -165,7 +165,7 @@ def _gram_schmidt(columns: Array, norms: Array, tolerance: float) -> Array:
         )
 
     upper = jnp.zeros((size - 1, size), columns.dtype)
-    return lax.fori_loop(0, size - 1, eliminate, (columns, recipes, upper))[2]
+    return over_pivots(size - 1, eliminate, (columns, recipes, upper))[2]
 
 
 def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transposed: bool = False) -> Array:
@@ -185,7 +185,7 @@ def solve_upper(factor: Float[Array, "n n"], b: Float[Array, " n"], *, transpose
             x - entry * lax.dynamic_index_in_dim(factor, k, int(not transposed), False),
         )
 
-    return lax.fori_loop(0, size, substitute, b)
+    return over_pivots(size, substitute, b)
 
 
 def is_dependent(factor: Float[Array, "n n"]) -> Array:

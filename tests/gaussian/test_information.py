@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 
 import jaxinf as ji
 from jaxinf import InformationGaussian, Status
-from tests.test_contract import assert_lowers
+from tests.lowering import assert_lowers
 
 N = 5
 EYE = np.eye(N)

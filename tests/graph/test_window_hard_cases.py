@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxinf as ji
 from jaxinf.graph import Factor, Window
-from tests.test_contract import assert_lowers
+from tests.lowering import assert_lowers
 
 
 @ji.record

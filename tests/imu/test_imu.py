@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 import jaxinf as ji
 from jaxinf.imu import Noise, State, error, factor, predict, preintegrate
 from jaxinf.lie.jacobians import tangent_jacobians
-from tests.test_contract import assert_lowers
+from tests.lowering import assert_lowers
 
 pytestmark = pytest.mark.usefixtures("x64")
 

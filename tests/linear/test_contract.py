@@ -1,7 +1,5 @@
 """What each solver promises under transformations, in float32."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from jaxinf import linear
 from jaxinf.gaussian import Gaussian
+from tests.lowering import faults, lowered
 
 A = np.array([[1, 0.5], [-0.25, 1], [0.75, 1.5]], np.float32)
 
@@ -61,8 +60,7 @@ def test_a_failed_member_adds_no_gradient(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_lowers_for_accelerators_at_full_precision(name):
     total = masked_total(CALLS[name])
-    both = jax.jit(lambda *arguments: (total(*arguments), jax.hessian(total)(*arguments)))
-    text = jax.export.export(both, platforms=["cuda", "tpu"])(np.float32(0), np.stack([A, A])).mlir_module()
-    products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
-    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
-    assert not re.search(r"[<x]f64>|_callback|xla_cpu_small_call", text)
+    both = lowered(
+        lambda *given: (total(*given), jax.hessian(total)(*given)), np.float32(0), np.stack([A, A])
+    )
+    assert faults(both) == []
