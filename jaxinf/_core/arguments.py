@@ -1,5 +1,6 @@
 """From what users pass (lists, NumPy, pandas, tracers) to arrays of one dtype and checked shapes."""
 
+import functools
 import operator
 from typing import Any
 
@@ -14,6 +15,8 @@ def as_array(value: Any, name: str) -> Any:
 
     Entries that NumPy masks or pandas marks as absent become NaN.
     """
+    if type(value) is np.ndarray and value.dtype.kind == "f":  # the usual case, spared the slower tests
+        return value
     if isinstance(value, jax.Array):
         array: Any = value
     elif isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
@@ -29,9 +32,14 @@ def as_array(value: Any, name: str) -> Any:
                 array = array.astype(float)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    if not _is_real(array.dtype):
         raise ValueError(f"{name} has dtype {array.dtype}: expected real numbers")
     return array
+
+
+@functools.cache
+def _is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
 def float_dtype(*trees: Any) -> np.dtype:
@@ -45,7 +53,7 @@ def float_dtype(*trees: Any) -> np.dtype:
 
 def float_size(value: Any) -> int:
     """The bytes in each float of an array or a pandas object, or zero if it has no precision of its own."""
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic, jax.Array)):
         is_float = jnp.issubdtype(value.dtype, jnp.floating) and not getattr(value, "weak_type", False)
         return value.dtype.itemsize if is_float else 0
     if not hasattr(value, "to_numpy"):

@@ -147,7 +147,7 @@ def refuse_invalid(outputs: Any, status: Array, checks: Callable[[], Iterable[Ch
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((outputs, status))):
         return
-    if not Status.INVALID_INITIAL <= int(status) < _FIRST_APPROXIMATE:
+    if not Status.INVALID_INITIAL <= np.asarray(status).item() < _FIRST_APPROXIMATE:
         return
     for check in checks():
         failed = np.argwhere(~np.asarray(check.holds))

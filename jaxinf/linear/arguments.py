@@ -19,7 +19,7 @@ def as_floats(**named: Any) -> list[Any]:
     """The values as arrays of one dtype. Records keep their form, and what is optional may be None."""
 
     def convert(function: Any, value: Any, name: str) -> Any:
-        if isinstance(value, _RECORDS.get(name, ())):
+        if name in _RECORDS and isinstance(value, _RECORDS[name]):
             fields = (field.name for field in dataclasses.fields(value))  # type: ignore[arg-type]
             return type(value)(*(function(getattr(value, field), f"{name}.{field}") for field in fields))
         return None if value is None and name in _OPTIONAL else function(value, name)
@@ -29,7 +29,7 @@ def as_floats(**named: Any) -> list[Any]:
     def array(value: Any, name: str) -> Any:
         converted = as_array(value, name)
         # Python numbers and lists of them have no precision of their own.
-        if isinstance(converted, Array) or not isinstance(value, float | list | tuple):
+        if not isinstance(value, (float, list, tuple)) or isinstance(converted, Array):
             typed.append(converted)
         return converted
 

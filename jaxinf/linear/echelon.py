@@ -12,6 +12,10 @@ from jaxinf._core import lapack
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import divide_or_zero, einsum
 from jaxinf.linalg.matrix import outer
+from jaxinf.linear.schedule import is_tiny
+
+# Pivots serve as they are if no column, in the units of the norm, needs a larger multiple of one.
+LARGEST_MULTIPLE = 8
 
 
 class Echelon(NamedTuple):
@@ -21,7 +25,7 @@ class Echelon(NamedTuple):
     are p = min(m, n) pivots, of which those beyond the rank are −1, with zeros in the other fields.
     """
 
-    columns: Float[Array, "p n"]
+    columns: Float[Array, "rows n"]
     norms: Float[Array, " n"]
     pivots: Int[Array, " p"]
     coefficients: Float[Array, "p n"]
@@ -43,8 +47,8 @@ def echelon_form(a: Float[Array, "m n"], rtol: Array | None) -> Echelon:
     """
     rounding = rounding_share(a)
     level = rounding if rtol is None else rtol
-    a = lapack.qr_triangle(a) if a.shape[0] > a.shape[1] else a
-    p, n = a.shape
+    p, n = min(a.shape), a.shape[1]
+    a = lapack.qr_triangle(a) if len(a) > n and not is_tiny(*a.shape) else a
     norms, index = jnp.linalg.norm(a, axis=0), np.arange(n, dtype=np.int32)
     columns = a * divide_or_zero(1, norms)[None]
 
@@ -64,7 +68,7 @@ def echelon_form(a: Float[Array, "m n"], rtol: Array | None) -> Echelon:
         merit = merits(rest, coefficients)
         return step + 1, merit, rest, put(pivots, step, k), coefficients, put(inverse, step, recipe)
 
-    zeros = jnp.zeros_like(a)
+    zeros = jnp.zeros((p, n), a.dtype)
     start = jnp.int32(0), merits(columns, zeros), columns, jnp.full(p, -1, jnp.int32), zeros, zeros[:, :p]
     *_, pivots, coefficients, inverse = lax.while_loop(
         lambda state: (state[0] < p) & (state[1].max() > level), eliminate, start
@@ -76,7 +80,7 @@ def echelon_form(a: Float[Array, "m n"], rtol: Array | None) -> Echelon:
 
 
 def exchange_pivots(form: Echelon, sizes: Float[Array, " n"]) -> tuple[Array, Array, Array]:
-    """Other pivots, coefficients and inverse for the same columns, with the pivots as large as can be.
+    """Other pivots, coefficients and inverse for the same columns, unless the pivots are large enough.
 
     This is Gauss-Jordan elimination with complete pivoting on `coefficients * sizes`.
     """
@@ -98,5 +102,8 @@ def exchange_pivots(form: Echelon, sizes: Float[Array, " n"]) -> tuple[Array, Ar
         coefficients = jnp.where(own, row[None], cleaned(coefficients - update, jnp.abs(update)))
         return put(pivots, i, k), coefficients, jnp.where(own, side[None], inverse - outer(column, side))
 
-    start = jnp.full(p, -1, jnp.int32), cleaned(form.coefficients, 1.0), form.inverse
-    return lax.fori_loop(np.int32(0), jnp.sum(form.pivots >= 0, dtype=jnp.int32), exchange, start)
+    coefficients = cleaned(form.coefficients, 1.0)
+    will_do = jnp.all(jnp.abs(coefficients) * sizes[None] <= LARGEST_MULTIPLE * sizes[form.pivots][:, None])
+    count = jnp.sum((form.pivots >= 0) & ~will_do, dtype=jnp.int32)
+    start = jnp.where(will_do, form.pivots, -1), coefficients, form.inverse
+    return lax.fori_loop(np.int32(0), count, exchange, start)

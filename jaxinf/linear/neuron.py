@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxinf._core.arguments import as_count
+from jaxinf._core.loop import scan
 from jaxinf._core.maths import nan_unless
 from jaxinf._core.members import rarely
 from jaxinf._core.records import record
@@ -24,6 +25,8 @@ from jaxinf.linear.schedule import scan_rows
 
 # A run has diverged if its last steps, however many, multiplied an error in the weights by more than this.
 MOST_GROWTH = 10
+# XLA makes one kernel of a step this narrow however long the series, so the rows need no copy in pieces.
+MOST_READ_IN_PLACE = 16
 
 
 @record
@@ -147,19 +150,20 @@ def _call(activation: Any, epochs: int, iterates: bool, **named: Any) -> Neuron:
     return neuron
 
 
-def _checks(inputs: _Inputs) -> list[Check]:
-    a, b, x0, size, damping = inputs
-    expect_system(a, b)
+def _option_checks(inputs: _Inputs) -> list[Check]:
+    size, damping = inputs.step_size, inputs.damping
     if damping is None:
-        options = [scalar_option(size, "step_size", (size > 0) & (size < jnp.inf), "a positive number")]
-    else:
-        options = [
-            scalar_option(size, "step_size", (size > 0) & (size < 2), "a number in (0, 2)"),
-            scalar_option(damping, "damping", (damping >= 0) & (damping < jnp.inf), "at least 0"),
-        ]
-    missing = jnp.isnan(b)
+        return [scalar_option(size, "step_size", (size > 0) & (size < jnp.inf), "a positive number")]
     return [
-        *options,
+        scalar_option(size, "step_size", (size > 0) & (size < 2), "a number in (0, 2)"),
+        scalar_option(damping, "damping", (damping >= 0) & (damping < jnp.inf), "at least 0"),
+    ]
+
+
+def _checks(inputs: _Inputs) -> list[Check]:
+    a, b, x0, missing = inputs.a, inputs.b, inputs.x0, jnp.isnan(inputs.b)
+    return [
+        *_option_checks(inputs),
         finite(a, "a", missing),
         finite(b, "b", missing),
         finite(per_unknown(x0, "x0", a), "x0"),
@@ -176,10 +180,17 @@ def _train(inputs: _Inputs, activation: Any, epochs: int, iterates: bool) -> Neu
         function, captured = jax.closure_convert(lambda s: _as_output(activation(s), s), number)
 
     def run(inputs: _Inputs, captured: list[Array]) -> tuple[Any, Array]:
-        checks = _checks(inputs)
+        expect_system(inputs.a, inputs.b)
+        fixed = lax.stop_gradient(inputs)
+        usual = first_failure(_option_checks(fixed))
         bound = None if function is None else lambda s: function(s, *captured)
         outputs, is_stable = _descend(inputs, bound, epochs, iterates)
-        return outputs, first_failure([*checks, Check(is_stable, Status.DIVERGED, "")])
+        # A row that is not finite leaves weights that are not, so a stable run need not read the rows again.
+        return outputs, rarely(
+            ~is_stable,
+            lambda: first_failure([*_checks(fixed), Check(is_stable, Status.DIVERGED, "")]),
+            usual,
+        )
 
     outputs, status = with_derivatives(run, lambda _, *arguments: run(*arguments)[0])(inputs, captured)
     x, errors, path = outputs
@@ -203,24 +214,34 @@ def _descend(inputs: _Inputs, activation: Any, epochs: int, iterates: bool) -> t
         lengths = jnp.where(lengths > 0, lengths, 1)
         moves = units / (lengths + inputs.damping / lengths)[:, None]
 
-    def step(size: Array, x: Array, row: tuple[Array, Array, Array | None]) -> tuple[Array, Any]:
+    def step(size: Array, state: tuple[Array, Array], row: tuple[Array, Array, Array | None]) -> Any:
+        x, reach = state
         # Blanking here saves a copy of the inputs, which takes as long as the training.
         a, b, move = jax.tree.map(lambda entry: jnp.where(jnp.isnan(row[1]), 0, entry), row)
         total, one = jnp.sum(a * x), jnp.ones_like(size)
         output, slope = (total, one) if activation is None else jax.jvp(activation, (total,), (one,))
         x = x + size * slope * (b - output) * (a if move is None else move)
-        return x, (b - output, None if activation is None else slope, x if iterates else None)
+        if move is None:
+            reach = jnp.fmax(reach, lax.stop_gradient(slope**2 * jnp.sum(a * a)))
+        return (x, reach), (b - output, None if activation is None else slope, x if iterates else None)
 
-    def epoch(x: Array, _: None) -> tuple[Array, Any]:
+    def epoch(state: tuple[Array, Array], _: None) -> Any:
+        if activation is None and moves is None and not iterates and n <= MOST_READ_IN_PLACE:
+            return scan(step, inputs.step_size, state, (a, b, moves))
         # A user's function may hold anything, and so cannot be part of one kernel.
         fits = activation is None and n <= MOST_LOOPED_ENTRIES
-        return scan_rows(step, inputs.step_size, x, (a, b, moves), fits)
+        return scan_rows(step, inputs.step_size, state, (a, b, moves), fits)
 
-    x, (errors, slopes, path) = lax.scan(epoch, per_unknown(inputs.x0, "x0", a), length=epochs)
+    def amplifies() -> Array:
+        gains = inputs.step_size * (jnp.ones_like(errors) if slopes is None else slopes**2)
+        return _amplifies(*lax.stop_gradient((a, jnp.where(present[None], gains, 0))))
+
+    start = per_unknown(inputs.x0, "x0", a), jnp.zeros((), a.dtype)
+    (x, reach), (errors, slopes, path) = lax.scan(epoch, start, length=epochs)
     is_stable = jnp.all(jnp.isfinite(x))
     if moves is None:
-        gains = inputs.step_size * (jnp.ones_like(errors) if slopes is None else slopes**2)
-        is_stable &= ~_amplifies(*lax.stop_gradient((a, jnp.where(present[None], gains, 0))))
+        # No step amplifies unless it overshoots by more than the error that it corrects.
+        is_stable &= ~rarely(inputs.step_size * reach > 2, amplifies, jnp.bool(False))
     errors = jnp.where(present[None], errors, jnp.nan).ravel()
     return (x, errors, None if path is None else path.reshape(-1, n)), is_stable
 
@@ -244,10 +265,6 @@ def _amplifies(a: Float[Array, "time n"], gains: Float[Array, "epochs time"]) ->
     def epoch(state: tuple[Array, Array], gains: Array) -> Any:
         return scan_rows(step, start, state, (a, gains), n <= MOST_LOOPED_ENTRIES)
 
-    def follow() -> Array:
-        (probe, shrinkage), _ = lax.scan(epoch, (start, jnp.ones((), a.dtype)), gains)
-        growth = jnp.linalg.norm(probe)
-        return ~((growth <= MOST_GROWTH) & (growth * shrinkage <= 1 + 4 * eps * math.sqrt(gains.size)))
-
-    # No step amplifies unless it overshoots by more than the error that it corrects.
-    return rarely(jnp.any(gains * jnp.sum(a**2, 1)[None] > 2), follow, jnp.bool(False))
+    (probe, shrinkage), _ = lax.scan(epoch, (start, jnp.ones((), a.dtype)), gains)
+    growth = jnp.linalg.norm(probe)
+    return ~((growth <= MOST_GROWTH) & (growth * shrinkage <= 1 + 4 * eps * math.sqrt(gains.size)))

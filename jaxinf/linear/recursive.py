@@ -9,18 +9,26 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxinf._core import lapack
 from jaxinf._core.arguments import expect_broadcast, expect_shape
-from jaxinf._core.maths import nan_unless
+from jaxinf._core.kernel import one_kernel, tuned
+from jaxinf._core.maths import einsum, nan_unless
+from jaxinf._core.members import rarely
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.gaussian.algebra import condition
 from jaxinf.gaussian.distributions import Gaussian
 from jaxinf.gaussian.weights import Covariance, Information, whitener
 from jaxinf.linalg.factor import Factor, factorize
-from jaxinf.linalg.matrix import SMALL, apply, padded, product
+from jaxinf.linalg.matrix import SMALL, apply, diagonal, outer, padded, product
 from jaxinf.linear.arguments import as_floats, expect_system, finite, per_unknown
 from jaxinf.linear.failure import with_derivatives
 from jaxinf.linear.schedule import scan_rows
+
+# A root loses digits by subtraction if a row's error has more than this multiple of its noise's variance.
+MOST_SPREAD = 32
+# A root of this size stays in a CPU's first cache. A larger one is better served by matrix products.
+MOST_IN_TURN = 64
 
 
 @record
@@ -175,9 +183,50 @@ def _by_blocks(belief: _Belief, rows: _Rows) -> tuple[_Belief, Array]:
         padded(x, (0, -length % size)).reshape(-1, size, *x.shape[1:])
         for x in (rows.a * roots[:, None], rows.b * roots, jnp.log(rows.forgetting))
     )
-    blocks = a, b, jnp.cumsum(logs, 1)
-    last, means = scan_rows(_condition_on_block, (), belief, blocks, fits=n <= SMALL)
+    # Under `jit` the logarithms may be constant, and XLA would take seconds to sum them while it compiles.
+    blocks = a, b, jnp.cumsum(lax.optimization_barrier(logs), 1)
+    step = _condition_on_block if n <= SMALL else _shrink_or_condition
+    last, means = scan_rows(step, (), belief, blocks, fits=n <= SMALL)
     return last, means.reshape(-1, n)[:length]
+
+
+def _shrink_or_condition(_: Any, belief: _Belief, block: tuple[Array, Array, Array]) -> tuple[_Belief, Array]:
+    """Rows that each tell little only shrink the factor, in n² operations a row. Others need `condition`."""
+    (a, b, logs), (mean, factor) = block, belief
+    trust = jnp.exp(-logs / 2)
+    # Rounding the root at each row, not each block, would cost float32 half a digit on a long series.
+    in_turn = len(mean) <= MOST_IN_TURN and mean.dtype == np.float64
+    shrink = tuned(_shrink_at_once, one_kernel(_shrink_in_turn)) if in_turn else _shrink_at_once
+    root = factor.loadings * jnp.sqrt(factor.variances)[None]
+    root, moves, spreads = shrink(root, a * trust[:, None], (b - apply(a, mean)) * trust)
+    means = mean[None] + moves
+    shrunk = _Belief(means[-1], Factor(root * trust[-1], jnp.ones_like(mean))), means
+    return rarely(~jnp.all(spreads <= MOST_SPREAD), lambda: _condition_on_block((), belief, block), shrunk)
+
+
+def _shrink_at_once(root: Array, a: Array, errors: Array) -> tuple[Array, Array, Array]:
+    """Andrews' update: the new root, the mean's move up to each row, and the variances of the errors."""
+    identity, seen = jnp.eye(len(a), dtype=a.dtype), product(a, root)
+    cov = identity + einsum("ik,jk->ij", seen, seen)
+    lower = lapack.cholesky(cov, symmetrize_input=False)
+    whiten, damp = (lapack.solve_triangular(x, identity, lower=True) for x in (lower, lower + identity))
+    gains = einsum("ik,jk->ij", product(whiten, seen), root)
+    moves = product(np.tri(len(a), dtype=a.dtype) * apply(whiten, errors)[None], gains)
+    return root - einsum("ki,kj->ij", gains, product(damp, seen)), moves, diagonal(cov)
+
+
+def _shrink_in_turn(root: Array, a: Array, errors: Array) -> tuple[Array, Array, Array]:
+    """The same by Potter's update, one row at a time, which a CPU can run as one kernel."""
+
+    def step(state: tuple[Array, Array], row: tuple[Array, Array]) -> Any:
+        (root, move), (a, error) = state, row
+        seen = a @ root
+        gain, spread = root @ seen, 1 + seen @ seen
+        move = move + gain * ((error - a @ move) / spread)
+        return (root - outer(gain, seen / (spread + jnp.sqrt(spread))), move), (move, spread)
+
+    (root, _), (moves, spreads) = lax.scan(step, (root, jnp.zeros_like(a[0])), (a, errors))
+    return root, moves, spreads
 
 
 def _condition_on_block(_: Any, belief: _Belief, block: tuple[Array, Array, Array]) -> tuple[_Belief, Array]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
 from jaxinf._core.maths import einsum
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES
-from jaxinf.linalg.matrix import padded, product
+from jaxinf.linalg.matrix import SMALL, padded, product
 from jaxinf.linalg.qr import is_small
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -19,6 +19,11 @@ Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 def transposed_product(a: Array, b: Array) -> Array:
     """AᵀB. Given `a.T`, XLA copies a large matrix first, which takes twice as long as the product."""
     return product(a.T, b) if is_small(*a.shape[::-1]) else einsum("ki,kj->ij", a, b)
+
+
+def is_tiny(rows: int, unknowns: int) -> bool:
+    """Whether a tall matrix of any rank is decomposed with no library call, which a kernel cannot hold."""
+    return unknowns <= rows and rows * unknowns**2 <= 2 * SMALL**3 and is_small(unknowns, rows)
 
 
 def as_kernel(function: Function, fits: bool) -> Function:
@@ -31,10 +36,13 @@ def as_kernel(function: Function, fits: bool) -> Function:
     return tuned(function, one_kernel(function), batch)
 
 
-def batched_in_cache(function: Function) -> Function:
-    """The function, with a batch taken a few members at a time. A rare branch then holds up only those."""
+def batched_in_cache(function: Function, fits: bool) -> Function:
+    """The function, with a batch taken a few members at a time. A rare branch then holds up only those.
+
+    A single member is one kernel if it `fits`, which compiles in half the time.
+    """
     batch = functools.partial(_batch_in_pieces, lambda batched: jax.vmap(function, batch_axes(batched)))
-    return tuned(function, function, batch)
+    return tuned(function, one_kernel(function) if fits else function, batch)
 
 
 def _batch_in_pieces(vectorize: Callable[[Any], Function], batched: tuple[Any, ...]) -> Function:

@@ -16,7 +16,7 @@ from jaxinf.gaussian.weights import Whitener, whitener
 from jaxinf.linalg.matrix import outer, padded, product, symmetric_part
 from jaxinf.linalg.qr import is_small
 from jaxinf.linear.arguments import as_floats, expect_matrix, finite, fraction, per_unknown
-from jaxinf.linear.schedule import batched_in_cache
+from jaxinf.linear.schedule import batched_in_cache, is_tiny
 from jaxinf.linear.system import Slack, System, decompose, inverse_information, solve
 
 Noise = Literal["absolute", "scaled"]
@@ -114,10 +114,14 @@ def _checked(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _lstsq(covariance: Noise | None, a: Array, *others: Any) -> LinearSolution:
+def _lstsq(
+    covariance: Noise | None, a: Array, b: Array, weights: Any, ridge: Array | None, rtol: Array | None
+) -> LinearSolution:
     function = functools.partial(_solution, covariance)
     expect_matrix(a)
-    return (batched_in_cache(function) if is_small(*a.shape[::-1]) else function)(a, *others)
+    is_plain = b.ndim == 1 and weights is None and ridge is None and covariance is None
+    scheduled = batched_in_cache(function, is_plain and is_tiny(*a.shape))
+    return (scheduled if is_small(*a.shape[::-1]) else function)(a, b, weights, ridge, rtol)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -92,3 +92,12 @@ def test_derivatives_reach_what_the_activation_closes_over(x64):
 def test_bad_arguments(rule, options, message):
     with pytest.raises(ValueError, match=message):
         rule(A, B, **options)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize("rule", [lms, normalized_lms])
+def test_a_last_row_that_is_not_finite_is_named(rule, bad):
+    a = A.copy()
+    a[-1, 0] = bad
+    with pytest.raises(ValueError, match="a holds a NaN"):
+        rule(a, B, step_size=0.01)

@@ -26,7 +26,7 @@ def data(length, n):
     return *rows, rng.normal(size=n), root @ root.T + np.eye(n)
 
 
-@pytest.mark.parametrize(("length", "n"), [(10, 3), (10_007, 12), (41, 14)])
+@pytest.mark.parametrize(("length", "n"), [(10, 3), (10_007, 12), (105, 14)])
 def test_every_estimate_solves_the_rows_so_far(length, n, x64):
     a, b, w, mean, cov = data(length, n)
     w[2] = w[5] = 0
@@ -99,3 +99,13 @@ def test_a_variance_that_forgetting_inflates_past_the_dtype_is_reported(x64):
 def test_bad_arguments(changes, message, x64):
     with pytest.raises(ValueError, match=message):
         call(**changes)
+
+
+def test_many_unknowns_in_float32_from_a_wide_prior():
+    # The first blocks are conditioned on, and the later ones only shrink the factor.
+    a, b, *_ = data(150, 33)
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    estimates, last = batch(a.astype(float), b, np.ones(150), 0.99, np.zeros(33), 1e6 * np.eye(33))
+    found = recursive_lstsq(a, b, Gaussian(0, 1e6), forgetting=0.99, iterates=True)
+    assert_allclose(found.iterates[60:], estimates[60:], atol=1e-5)
+    assert_allclose(found.cov, last, atol=1e-6)
