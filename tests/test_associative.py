@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxinf as ji
 from jaxinf._core.associative import Summaries, blocked_scan
 from jaxinf._core.parallel import Parallel, Sequential, in_order, in_order_with_derivatives
 
@@ -49,17 +50,37 @@ def test_the_default_goes_by_platform_and_size(
     monkeypatch, method, platform, steps, states, batch, is_parallel
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    function = in_order(method, jnp.cos, jnp.tanh, steps, states)
+    function = in_order(method, jnp.cos, lambda _, x: jnp.tanh(x), steps, states)
     for _ in batch:
         function = jax.vmap(function)
     text = jax.jit(function).trace(np.ones(batch, np.float32)).lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.tanh" in text, "stablehlo.cosine" in text) == (is_parallel, not is_parallel)
 
 
-@pytest.mark.parametrize(("members", "slope"), [(2, 3), (1000, 2)])
-def test_the_default_counts_a_batch_under_derivatives(monkeypatch, members, slope):
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    function = in_order_with_derivatives(None, lambda x: 2 * x, lambda x: 3 * x, steps=1000, states=4)
+
+
+@pytest.mark.parametrize(("members", "slope"), [(2, 3), (1000, 2)])
+def test_the_default_counts_a_batch_under_derivatives(as_on_a_gpu, members, slope):
+    function = in_order_with_derivatives(None, lambda x: 2 * x, lambda _, x: 3 * x, steps=1000, states=4)
     for slopes in jax.vmap(jax.grad(function)), jax.grad(lambda xs: jax.vmap(function)(xs).sum()):
         np.testing.assert_array_equal(jax.jit(slopes)(np.ones(members, np.float32)), slope)
+
+
+@pytest.mark.parametrize(("batch", "block"), [((), 65536), ((8,), 65536), ((16, 32), 2048), ((4096,), 256)])
+def test_the_members_of_a_batch_share_the_default_block(as_on_a_gpu, batch, block):
+    function = in_order(None, lambda x: x, lambda block, x: x + block, steps=10**6, states=2)
+    for _ in batch:
+        function = jax.vmap(function)
+    np.testing.assert_array_equal(jax.jit(function)(np.zeros(batch, np.float32)), block)
+
+
+def test_the_default_takes_a_batch_that_an_emission_closes_over(as_on_a_gpu):
+    def log_likelihood(precision):
+        emission = ji.emissions.Custom(lambda mean, y: -precision * (y - mean) ** 2, [1.0])
+        return ji.log_likelihood(ji.HMM([1.0], [[1.0]], emission), np.zeros(256, np.float32))
+
+    assert jax.eval_shape(jax.vmap(log_likelihood), np.ones(3, np.float32)).shape == (3,)

@@ -1,5 +1,6 @@
 """The methods that say whether an exact recursion runs step by step or parallel in time, and the default."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,8 +20,10 @@ _FEWEST_STEPS = 256
 # A step waits some microseconds for its kernels, in which a device does about 10⁶ operations. In parallel it
 # costs some 30 × states³ of them for each member of a batch.
 _MOST_WORK = 2**15
-# The default block has at most this many steps, and this many steps × states³.
+# The default block has at most this many steps, and this many members × steps × states³.
 _LONGEST_BLOCK, _BLOCK_WORK = 2**16, 2**26
+# Below this many states, the tables of a step shrink far more slowly than states³.
+_FEWEST_STATES = 4
 
 
 class _Order(Algorithm):
@@ -80,11 +83,12 @@ def as_order(method: Any) -> Order:
     return method
 
 
-def block_of(method: Order, states: int) -> int:
-    """The number of steps in a block."""
+def block_of(method: Order, states: int, members: int = 1) -> int:
+    """The number of steps in a block, for each member of a batch."""
     if isinstance(method, Parallel) and method.block is not None:
         return as_count(method.block, "block")
-    return min(_LONGEST_BLOCK, max(_FEWEST_STEPS, _BLOCK_WORK // max(states, 1) ** 3))
+    work = max(members, 1) * max(states, _FEWEST_STATES) ** 3
+    return min(_LONGEST_BLOCK, max(_FEWEST_STEPS, _BLOCK_WORK // work))
 
 
 def suits_parallel(steps: int, states: int, members: int = 1) -> bool:
@@ -104,22 +108,28 @@ def in_order(
 ) -> Function:
     """The one of two like functions that `method` names, or for None the one that suits platform and size.
 
-    They take every array as an argument. The default counts the members of each `vmap` around it, and then
-    has no reverse derivative, so call it for values, beneath a derivative rule.
+    They take every array as an argument, and `parallel` first takes the steps in a block. The default counts
+    the members of each `vmap` around it, and then has no reverse derivative, so call it for values, beneath a
+    derivative rule.
     """
     if not may_be_parallel(method, steps, states, members):
         return sequential
+    in_blocks = partial(parallel, block_of(method, states, members))
     if method is not None:
-        return parallel
+        return in_blocks
 
     @custom_vmap
     def by_platform(*args: Any) -> Any:
-        return lax.platform_dependent(*args, cpu=sequential, default=parallel)
+        return lax.platform_dependent(*args, cpu=sequential, default=in_blocks)
 
     @by_platform.def_vmap
     def batch(size: int, flags: list[Any], *args: Any) -> tuple[Any, Any]:
-        one, other = (jax.vmap(function, batch_axes(tuple(flags))) for function in (sequential, parallel))
-        outputs = in_order(None, one, other, steps, states, members * size)(*args)
+        axes = batch_axes(tuple(flags))
+
+        def together(block: int, *args: Any) -> Any:
+            return jax.vmap(partial(parallel, block), axes)(*args)
+
+        outputs = in_order(None, jax.vmap(sequential, axes), together, steps, states, members * size)(*args)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return by_platform
@@ -133,7 +143,8 @@ def in_order_with_derivatives(
         return in_order(method, sequential, parallel, steps, states)
 
     def chosen(*args: Any) -> Any:
-        ask = in_order(None, lambda _: jnp.bool(False), lambda _: jnp.bool(True), steps, states)
-        return lax.cond(in_any_member(ask(lax.stop_gradient(args))), parallel, sequential, *args)
+        ask = in_order(None, lambda _: jnp.bool(False), lambda *_: jnp.bool(True), steps, states)
+        in_blocks = partial(parallel, block_of(method, states))
+        return lax.cond(in_any_member(ask(lax.stop_gradient(args))), in_blocks, sequential, *args)
 
     return chosen

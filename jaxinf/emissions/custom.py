@@ -13,6 +13,7 @@ from jaxinf._core.arguments import as_array, as_float, float_dtype
 from jaxinf._core.maths import constant_unless
 from jaxinf._core.records import record, static
 from jaxinf._core.status import Check, Status
+from jaxinf._core.traced import Traced
 from jaxinf.emissions.ascent import ascended
 from jaxinf.emissions.base import Emission, Evidence
 from jaxinf.emissions.rules import Fitted, Rules
@@ -90,6 +91,11 @@ class Custom(Emission):
         parameters = constant_unless(~missing.all(), jax.tree.map(jnp.asarray, self.parameters))
         log = jax.vmap(self.log_likelihood, (None, 0))(parameters, values)
         return Evidence(jnp.where(missing, 0, log.astype(observations.dtype)))
+
+    def without_closure(self, observation: Array) -> "Custom":
+        """The same density, with what its function closes over among the leaves, which `vmap` can see."""
+        function, _ = Traced.of(lambda y: self.log_likelihood(self.parameters, y), observation)
+        return Custom(Traced.__call__, function)
 
     def sample(self, key: Array, states: Array) -> Array:
         if self.draw is None:

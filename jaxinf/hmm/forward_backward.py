@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from jaxinf._core.loop import put
 from jaxinf._core.maths import compensated_add, nan_unless, select
-from jaxinf._core.parallel import SEQUENTIAL, Order, Parallel, block_of, in_order
-from jaxinf.emissions import Evidence
+from jaxinf._core.parallel import SEQUENTIAL, Order, Parallel, in_order, may_be_parallel
+from jaxinf.emissions import Custom, Evidence
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, length_of, reported
 from jaxinf.hmm.messages import both_messages, messages
@@ -41,10 +41,15 @@ def streamed_log_likelihood(
 ) -> Array:
     """The log-likelihood, a block of steps at a time, so that no table of likelihoods is held."""
     states = as_operator(model.transition).states
-    sequential, parallel = (
-        partial(_streamed, own) for own in (SEQUENTIAL, Parallel(block_of(order, states)))
+    if isinstance(model.emission, Custom) and order is None and may_be_parallel(order, len(series), states):
+        model = HMM(model.initial, model.transition, model.emission.without_closure(series[0]))
+
+    def parallel(block: int, *args: Any) -> Array:
+        return _streamed(Parallel(block), *args)
+
+    return in_order(order, partial(_streamed, SEQUENTIAL), parallel, len(series), states)(
+        model, series, valid
     )
-    return in_order(order, sequential, parallel, len(series), states)(model, series, valid)
 
 
 def _streamed(order: Order, model: HMM, series: Float[Array, "time coordinate"], valid: Array) -> Array:

@@ -16,7 +16,7 @@ from jaxinf._core.associative import blocked_scan
 from jaxinf._core.kernel import Function
 from jaxinf._core.loop import at
 from jaxinf._core.maths import select
-from jaxinf._core.parallel import Order, block_of, in_order
+from jaxinf._core.parallel import Order, in_order
 from jaxinf.hmm.schedule import scan_both_ways, scan_rows
 from jaxinf.hmm.summaries import for_lanes, summaries
 
@@ -29,7 +29,7 @@ def messages(transition: Any, weights: Any, start: Array, first: Any, order: Ord
     block's last weighted message as `first`.
     """
     step = partial(_step, reverse=False, weighted=True)
-    scan = _in_order(order, weights, partial(scan_rows, step), partial(_scan_parallel, order, step))
+    scan = _in_order(order, weights, partial(scan_rows, step), partial(_scan_parallel, step))
     return _unpacked(scan((transition, start), first, _packed(weights)), weights)
 
 
@@ -42,8 +42,10 @@ def both_messages(
     def sequential(one: tuple[Any, Any], other: tuple[Any, Any], rows: Array) -> tuple[Array, Array]:
         return scan_both_ways((on, *one), (back, *other), rows)
 
-    def parallel(one: tuple[Any, Any], other: tuple[Any, Any], rows: Array) -> tuple[Array, Array]:
-        return _scan_parallel(order, on, *one, rows), _scan_parallel(order, back, *other, rows)
+    def parallel(
+        block: int, one: tuple[Any, Any], other: tuple[Any, Any], rows: Array
+    ) -> tuple[Array, Array]:
+        return _scan_parallel(on, block, *one, rows), _scan_parallel(back, block, *other, rows)
 
     ahead, behind = _in_order(order, weights, sequential, parallel)(
         ((onward, jnp.int32(0)), first), ((backward, last), at(weights, last)), _packed(weights)
@@ -55,7 +57,7 @@ def _in_order(order: Order, weights: Any, sequential: Function, parallel: Functi
     return in_order(order, sequential, parallel, *jax.tree.leaves(weights)[0].shape)
 
 
-def _scan_parallel(order: Order, step: "partial[Any]", constants: Any, first: Any, rows: Array) -> Array:
+def _scan_parallel(step: "partial[Any]", block: int, constants: Any, first: Any, rows: Array) -> Array:
     """`scan_rows` of a `_step`."""
     reverse, first = step.keywords["reverse"], for_lanes(first)
 
@@ -63,12 +65,11 @@ def _scan_parallel(order: Order, step: "partial[Any]", constants: Any, first: An
         under_way, move = _move(constants, x[1], reverse)
         return select(under_way, move.push(joint) * _unpacked(x[0], joint), joint)
 
-    xs, block = (rows, jnp.arange(len(rows), dtype=jnp.int32)), block_of(order, rows.shape[-1])
     return blocked_scan(
         lambda joint, x: step(constants, joint, *x),
         summaries(advance, first),
         first,
-        xs,
+        (rows, jnp.arange(len(rows), dtype=jnp.int32)),
         block=block,
         reverse=reverse,
     )[1]

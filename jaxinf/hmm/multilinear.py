@@ -3,7 +3,6 @@
 Smoothing is the gradient of this pass, so no backward recursion is written here.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxtyping import Float
 
 from jaxinf._core.associative import blocked_scan
 from jaxinf._core.loop import put
-from jaxinf._core.parallel import block_of, in_order_with_derivatives
+from jaxinf._core.parallel import in_order_with_derivatives
 from jaxinf.emissions import Evidence
 from jaxinf.hmm.chain import Chain
 from jaxinf.hmm.forward_backward import Marginals, Score
@@ -55,9 +54,10 @@ def _forward(chain: Chain) -> tuple[Array, Float[Array, "time state"]]:
     """The log-likelihood up to a constant, and the filtered probabilities."""
     weights, transition = Weight.of_evidence(chain.evidence)[0], chain.operator
     steps, states = chain.evidence.log.shape
-    parallel = partial(_scaled_parallel, block_of(chain.order, states))
     scaled = (
-        in_order_with_derivatives(chain.order, _scaled, parallel, steps, states) if steps > 1 else _scaled
+        in_order_with_derivatives(chain.order, _scaled, _scaled_parallel, steps, states)
+        if steps > 1
+        else _scaled
     )
     masses, scales = transition.by_range(
         jax.checkpoint(_by_order), jax.checkpoint(scaled), chain.initial, transition.forward(), weights

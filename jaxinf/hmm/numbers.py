@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinf._core.maths import compensated_add, einsum
+from jaxinf._core.parallel import in_order
 from jaxinf._core.records import record
 from jaxinf.emissions.probabilities import is_zero, log_of
 from jaxinf.hmm.schedule import in_blocks, larger, largest, summed
@@ -193,7 +194,10 @@ class Best(Numbers):
 def sum_over_time(
     products: Callable[[Wide, Wide], Wide], left: Wide, right: Wide, shape: tuple[int, ...]
 ) -> Wide:
-    """The sum of `products(left, right)`, which have `shape` at each step. It saturates past any float."""
+    """The sum of `products(left, right)`, which have `shape` at each step. It saturates past any float.
+
+    `products` must take every array that it reads as an argument.
+    """
     dtype = left.mantissa.dtype
     headroom = 32  # bits, so that the sum of the terms cannot overflow
     ceiling = jnp.finfo(dtype).maxexp - headroom
@@ -204,8 +208,14 @@ def sum_over_time(
         power = _power_of_two(jnp.where(exponent > ceiling, ceiling, exponent))
         return compensated_add(*sums, summed(terms.mantissa * power, 0)[0]), None
 
-    blocks = in_blocks((left, right), entries_per_step=math.prod(shape), fill=0)
-    total = Wide.of(lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0])
+    def by_block(steps: int | None, left: Wide, right: Wide) -> Array:
+        blocks = in_blocks((left, right), entries_per_step=math.prod(shape), fill=0, steps=steps)
+        return lax.scan(add, (jnp.zeros(shape, dtype),) * 2, blocks)[0][0]
+
+    # Blocks that suit a cache would be most of the rounds of a pass that is parallel in time.
+    sizes = len(left.mantissa), math.isqrt(math.prod(shape))
+    add_up = in_order(None, functools.partial(by_block, None), by_block, *sizes)
+    total = Wide.of(add_up(*lax.stop_gradient((left, right))))
     return Wide(total.mantissa, total.exponent + headroom)
 
 

@@ -1,6 +1,5 @@
 """The most probable path through a chain."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxinf._core.associative import Summaries, blocked_scan
 from jaxinf._core.loop import at, put
 from jaxinf._core.maths import select
-from jaxinf._core.parallel import block_of, in_order
+from jaxinf._core.parallel import in_order
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, reported
 from jaxinf.hmm.numbers import Best
@@ -23,8 +22,7 @@ from jaxinf.hmm.transitions import Transition
 def best_path(chain: Chain) -> tuple[Array, Int[Array, " time"]]:
     """The joint log-probability of the best path and the evidence, and the path."""
     prior, moves, log = log_of(chain.initial), chain.operator, chain.evidence.merged()
-    parallel = partial(_search_parallel, block_of(chain.order, len(prior)))
-    search = in_groups(in_order(chain.order, _search, parallel, *log.shape), log.size)
+    search = in_groups(in_order(chain.order, _search, _search_parallel, *log.shape), log.size)
     states, possible = search(*lax.stop_gradient((prior, moves, log)), jnp.maximum(chain.length - 1, 0))
     # Summed along the path, the value has its derivatives for free.
     taken = moves.log_probability(states[:-1], states[1:])

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxinf._core.kernel import Function, batch_axes, member_by_member, one_kernel, tuned
 from jaxinf._core.members import rarely
-from jaxinf._core.parallel import Order, block_of, in_order
+from jaxinf._core.parallel import Order, in_order
 from jaxinf._core.status import first_failure
 from jaxinf._core.sweep import LARGEST_BLOCK_BYTES, Schedule
 from jaxinf.kalman.model import (
@@ -41,8 +41,8 @@ def run(task: Task, problem: Problem, method: Order = None) -> Outcome:
     if task == "guide":
         return sequential(problem)
 
-    def parallel(problem: Problem) -> Outcome:
-        outcome, is_trusted = attempt_in_parallel(task, block_of(method, max(n, m)), problem)
+    def parallel(block: int, problem: Problem) -> Outcome:
+        outcome, is_trusted = attempt_in_parallel(task, block, problem)
         return rarely(~is_trusted, lambda: sequential(problem), outcome)
 
     return in_order(method, sequential, parallel, steps, max(n, m))(problem)
