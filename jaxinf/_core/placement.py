@@ -54,7 +54,8 @@ def placed(function: F) -> F:
             if not spreads:
                 raise ValueError(
                     f"{function.__name__} got an array of shape {split[0].shape} that is split among devices,"
-                    " and would have to gather it: split a batch under jax.vmap, or use Sequences"
+                    " and would have to gather it: split a batch under jax.vmap, the sequences of a fit with"
+                    " Sequences, or the rows of one problem with least_squares"
                 )
             return _spread(functools.partial(run, mesh=mesh_of(split[0])), arrays, mesh_of(split[0]))
         if not any(map(_is_traced, arrays)):

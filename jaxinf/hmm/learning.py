@@ -14,7 +14,7 @@ from jaxinf._core.status import Check
 from jaxinf.emissions.rules import Rules, prefixed
 from jaxinf.hmm import inference
 from jaxinf.hmm.banded import Banded
-from jaxinf.hmm.learning_start import initialized, stirred
+from jaxinf.hmm.learning_start import covering, initialized, stirred
 from jaxinf.hmm.learning_step import chain_parameters, first_moves, step
 from jaxinf.hmm.model import HMM, as_model, checks, states_of
 from jaxinf.hmm.transitions import expect_moves
@@ -126,9 +126,10 @@ class HMMFamily(Family):
 
     def initialized(self, problem: Problem, key: Array) -> HMM:
         rules = _rules(problem)._replace(priors={})
-        return problem.data.sampled(
+        start = problem.data.sampled(
             lambda part, own, *rest: initialized(own, part, *rest), problem.model, rules, key
         )
+        return start if problem.data.mesh is None else covering(start, problem.model, problem.data, rules)
 
 
 def _rules(problem: Problem) -> Rules:

@@ -74,6 +74,28 @@ def initialized(
     return with_parameters(model, fitted, emission)
 
 
+def covering(start: HMM, given: HMM, data: Sequences, rules: Rules) -> HMM:
+    """A start from some of the data, with its emission fitted again to all if it rules out any of them.
+
+    EM never returns from the zero that a symbol gets if it is not among those data.
+    """
+    of_emission = rules.under("emission")
+    if not (learns(of_emission) and given.emission.statistics_add):
+        return start
+
+    def of_part(part: Sequences, found: Emission, emission: Emission, rules: Rules) -> tuple[Array, Any]:
+        rows = all_rows(part)
+        seen, log = ~jnp.isnan(rows).all(1), found.expected(rows, rules)
+        is_possible = jnp.isfinite(log.max(1))
+        weights = jax.nn.softmax(jnp.where(is_possible[:, None], log, 0), 1)
+        weights = with_floor(jnp.where(seen[:, None], weights, 0), seen.astype(rows.dtype))
+        return (seen & ~is_possible).sum(dtype=rows.dtype), emission.statistics(rows, weights, rules)
+
+    ruled_out, statistics = data.added(of_part, start.emission, given.emission, of_emission)
+    emission = select(ruled_out > 0, given.emission.fitted(statistics, of_emission).value, start.emission)
+    return with_parameters(start, chain_parameters(start), emission)
+
+
 def stirred(model: HMM, data: Sequences, rules: Rules) -> tuple[HMM, Array]:
     """If all states emit alike, any chain is as likely. One that goes through them slowly parts them."""
     states, parameters, of_emission = states_of(model), chain_parameters(model), rules.under("emission")

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxinf._core.arguments import expect_shape
 from jaxinf._core.maths import divide_or_zero, nan_unless
+from jaxinf._core.placement import placed
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.gaussian.weights import Whitener, whitener
@@ -52,6 +53,7 @@ class LinearSolution(Result):
         return errors.swapaxes(-1, -2) if self.cost.ndim > self.status.ndim else errors
 
 
+@placed
 def lstsq(
     a: Any,
     b: Any,

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxinf._core.arguments import as_count, as_float, expect_shape
 from jaxinf._core.maths import matmul, nan_unless, sqrt_or_zero
 from jaxinf._core.members import rarely
+from jaxinf._core.placement import placed
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf._core.traced import constant_if_failed
@@ -53,6 +54,7 @@ class _Options(NamedTuple):
     step_size: Any
 
 
+@placed
 def unrolled_least_squares(
     residual: Callable[..., Any],
     x0: Any,

@@ -42,6 +42,13 @@ def hmm_fit(data, method=None):
     return fit.model.transition, fit.model.emission.variances, fit.log_likelihood, fit.status
 
 
+def rare_symbol(mesh):
+    """Each symbol but the first is on one device."""
+    symbols = [[0, 1, 0, 1], [0, 2, 0], [0, 3], [4]]
+    model = ji.HMM([1.0], [[1.0]], ji.emissions.Categorical(np.full((1, 5), 0.2, np.float32)))
+    return ji.initialize(model, ji.Sequences(symbols, mesh=mesh)).emission.probs
+
+
 def walk_fit(data):
     fit = ji.fit(walk(0.9), data, free=["transition.cov", "emission.cov"], method=ji.EM(3, accelerate=False))
     return fit.model.transition.cov, fit.model.emission.cov, fit.history
@@ -79,7 +86,7 @@ def decay(times, heights):
 CAMERAS, POINTS, VIEWS = 5, 23, 4
 
 
-def _project(camera, point, pixel):
+def project(camera, point, pixel):
     return (point[:2] - camera[:2]) * camera[2] / (point[2] + 6) - pixel
 
 
@@ -99,7 +106,7 @@ SEERS, SEEN, PIXELS, START = _scene()
 
 
 def bundle(pixels, mesh):
-    sightings = ji.graph.Factor(_project, [("cameras", SEERS), ("points", SEEN)], pixels)
+    sightings = ji.graph.Factor(project, [("cameras", SEERS), ("points", SEEN)], pixels)
     solution = ji.solve(ji.graph.Graph([sightings], fixed={"cameras": [0, 1]}), START, mesh=mesh)
     return solution.x["points"], solution.cost, solution.status
 

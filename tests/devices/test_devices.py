@@ -9,6 +9,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -32,8 +33,13 @@ def results_of(folder, *launches):
                 workers.append(
                     subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, stderr=log)
                 )
-        for path, worker in zip(paths, workers, strict=True):
-            assert worker.wait(SECONDS) == 0, path.with_suffix(".log").read_text()[-4000:]
+        # If one fails, the other would wait for it.
+        deadline = time.monotonic() + SECONDS
+        while None in (codes := [worker.poll() for worker in workers]):
+            if any(codes) or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        assert set(codes) == {0}, "\n".join(path.with_suffix(".log").read_text()[-4000:] for path in paths)
     finally:
         for worker in workers:
             worker.kill()
@@ -53,7 +59,26 @@ def hmm_fit():
 
 @functools.cache
 def bundle_and_slope():
-    return jax.jit(functools.partial(jobs.bundle_and_slope, mesh=None))(jobs.PIXELS)
+    """By dense Gauss-Newton steps in float64, with the first two cameras fixed."""
+    cameras, points = (jobs.START[name].astype(float) for name in ("cameras", "points"))
+    x, split = np.append(cameras[2:], points), cameras[2:].size
+
+    def linearized(x):
+        moved = x[:, None] + 1e-30j * np.eye(len(x))  # the complex step, along a last axis
+        fixed = np.broadcast_to(cameras[:2, :, None], (2, 3, len(x)))
+        seers = np.concatenate([fixed, moved[:split].reshape(-1, 3, len(x))])[jobs.SEERS]
+        seen = moved[split:].reshape(-1, 3, len(x))[jobs.SEEN]
+        found = jobs.project(seers.swapaxes(0, 1), seen.swapaxes(0, 1), jobs.PIXELS.T[..., None])
+        found = found.swapaxes(0, 1).reshape(-1, len(x))
+        return 1e30 * found.imag, found.real[:, 0]
+
+    for _ in range(30):
+        jacobian, residual = linearized(x)
+        x -= np.linalg.lstsq(jacobian, residual)[0]
+    gradients = [np.matmul(own.T, value) for own, value in map(linearized, x + 1e-7 * np.eye(len(x)))]
+    hessian = (gradients - jacobian.T @ residual) / 1e-7
+    slope = jacobian @ np.linalg.solve(hessian, 1.0 * (np.arange(len(x)) >= split))
+    return (x[split:].reshape(-1, 3), residual @ residual / 2), slope.reshape(-1, 2)
 
 
 def in_loops(collectives):
@@ -79,6 +104,7 @@ def test_four_devices(tmp_path):
     assert ("all-gather", 4 * (1 + states**2 + 2 * states + 3 * states)) in in_loops(sent["EM"])
     assert_same(values["Gradient"], hmm_fit(), 3e-3)
     assert in_loops(sent["Gradient"]) == [("all-reduce", 1 + 10)]
+    assert_same(values["start"], np.array([[5, 2, 1, 1, 1]]) / 10, 0.05)
     assert_same(values["walk"], jobs.walk_fit(jobs.ragged(None, jobs.LEVEL)))
     assert [kind for kind, _ in in_loops(sent["walk"])] == ["all-gather"]
     assert max(size for name in ("EM", "Gradient", "walk") for _, size, _ in sent[name]) < 8 * 30

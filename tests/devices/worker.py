@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib import _jax
 
 import conftest  # noqa: F401  (strict promotion, and quick compiles)
 import jaxinf as ji
@@ -78,6 +79,7 @@ def on_four_devices():
         "shard_map": run(jobs.score(mapped), 0.5, batch),
         "EM": run(jobs.hmm_fit, data),
         "Gradient": run(partial(jobs.hmm_fit, method=ji.Gradient()), jobs.ragged(automatic)),
+        "start": (jax.device_get(jobs.rare_symbol(explicit)), None),
         "walk": run(jobs.walk_fit, jobs.ragged(explicit, jobs.LEVEL)),
         "decay": run(jobs.decay, *(split(own[1:], automatic) for own in (jobs.TIMES, jobs.HEIGHTS))),
         "bundle": run(partial(jobs.bundle_and_slope, mesh=automatic), jobs.PIXELS),
@@ -92,6 +94,8 @@ def on_four_devices():
 
 
 def on_two_processes(address, index):
+    # Gloo would listen on the address of the host's name, and JAX has no option for that.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.distributed.initialize(
         address,
         2,

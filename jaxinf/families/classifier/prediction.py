@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxinf._core.maths import nan_unless
+from jaxinf._core.placement import placed
 from jaxinf._core.records import record
 from jaxinf._core.status import Check, Result, Status, first_failure, refuse_invalid
 from jaxinf.families.classifier.model import HMMClassifier, checks, log_likelihoods, posterior, prepared
@@ -33,6 +34,7 @@ class Classified(Result):
     status: Int[Array, "*sequence"]
 
 
+@placed
 def classify(
     classifier: HMMClassifier, observations: Any, *, inputs: Any = None, mask: Any = None
 ) -> Classified:
