@@ -5,13 +5,11 @@ import os
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 from benchmarks import accelerator_jobs
 from benchmarks.job import all_jobs
-from benchmarks.table import measure, print_table
+from benchmarks.table import ROOT, measure, print_table
 
-ROOT = Path(__file__).parent.parent
 DESCRIBE = (
     "import jax; d = jax.devices(); print(d[0].platform, f'{d[0].device_kind} (1 of {len(d)})', sep='\\n')"
 )

@@ -10,6 +10,9 @@ import numpy as np
 
 from benchmarks.job import ABSENT
 
+ROOT = Path(__file__).parent.parent
+# On a CPU, JAX 0.10 can deadlock in a peer's batched LAPACK calls.
+MOST_SECONDS = 900
 COLUMNS = [
     "job",
     "ms",
@@ -39,7 +42,10 @@ def measure(job, contender):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "measurement.npz"
         command = [sys.executable, "-m", "benchmarks.worker", job.name, contender, str(output)]
-        run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
+        try:
+            run = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise WorkerError(f"{contender} took over {MOST_SECONDS} s on {job.name!r}") from None
         if run.returncode == ABSENT:
             return None
         if run.returncode:
