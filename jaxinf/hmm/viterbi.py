@@ -14,9 +14,13 @@ from jaxinf._core.parallel import in_order
 from jaxinf.emissions.probabilities import log_of
 from jaxinf.hmm.chain import Chain, reported
 from jaxinf.hmm.numbers import Best
-from jaxinf.hmm.schedule import first_largest, in_groups, largest, over_time, scan_rows
+from jaxinf.hmm.schedule import first_largest, in_groups, larger, largest, over_time, scan_rows
 from jaxinf.hmm.summaries import summaries
-from jaxinf.hmm.transitions import Transition
+from jaxinf.hmm.transitions import Matrix, Transition
+
+# Up to here it is quicker to find the way back from every state, which vectorises, than from one.
+_FEW_STATES = 4
+_POINTER_BITS = 2
 
 
 def best_path(chain: Chain) -> tuple[Array, Int[Array, " time"]]:
@@ -37,13 +41,19 @@ def _search(
     """The best path to step `last`, and whether it is possible.
 
     Only scores are stored. The way back repeats one column of each maximisation, which costs less than
-    tracking where every maximum came from.
+    tracking where every maximum came from, unless the states are few.
     """
-    table = scan_rows(_advance, moves.forward().map(Best.of), prior, log)
-    final, into = at(table, last), moves.backward().map(Best.of)
-    states = over_time(_way_back, len(prior), into)(
-        into, table, jnp.full(len(log), first_largest(final)), last
+    table = scan_rows(
+        _advance_ahead if isinstance(moves, Matrix) else _advance, moves.forward().map(Best.of), prior, log
     )
+    final, into = at(table, last), moves.backward().map(Best.of)
+    if isinstance(moves, Matrix) and moves.states <= _FEW_STATES:
+        pointers = _pointers(log_of(moves.matrix), table, last)
+        states = over_time(_followed, moves.states)(pointers, first_largest(final))
+    else:
+        states = over_time(_way_back, len(prior), into)(
+            into, table, jnp.full(len(log), first_largest(final)), last
+        )
     return states, largest(final, 0)[0] > -jnp.inf
 
 
@@ -89,6 +99,32 @@ def _advance(moves: Any, scores: Array, row: Array, t: Array) -> tuple[Array, Ar
     arriving = moves.at(t - 1).push(Best(scores)).log - largest(scores, 0)
     scores = jnp.where(t == 0, scores, arriving) + (row - largest(row, 0))
     return scores, scores
+
+
+def _advance_ahead(moves: Matrix, arriving: Array, row: Array, t: Array) -> tuple[Array, Array]:
+    """`_advance` for a constant matrix. Moving last, it has no first step to tell apart."""
+    scores = arriving + (row - largest(row, 0))
+    return moves.push(Best(scores)).log - largest(scores, 0), scores
+
+
+def _pointers(moves: Float[Array, "state target"], table: Float[Array, "time state"], last: Array) -> Array:
+    """For each step, `_state_before` each of a few states, packed in one integer."""
+    columns, packed, staying = lax.optimization_barrier(table.T), jnp.zeros(len(table), jnp.int32), 0
+    for later in range(len(moves)):
+        best, pointer, place = columns[0] + moves[0, later], jnp.zeros_like(packed), _POINTER_BITS * later
+        for state in range(1, len(moves)):
+            score = columns[state] + moves[state, later]
+            best, pointer = larger(score, best), jnp.where(score > best, state << place, pointer)
+        packed, staying = packed | pointer, staying | later << place
+    return jnp.where(jnp.arange(len(table), dtype=jnp.int32) >= last, staying, packed)
+
+
+def _followed(pointers: Array, final: Array) -> Array:
+    def step(later: Array, packed: Array) -> tuple[Array, Array]:
+        state = (packed >> _POINTER_BITS * later) & (2**_POINTER_BITS - 1)
+        return state, state
+
+    return lax.scan(step, final, pointers, reverse=True)[1]
 
 
 def _way_back(into: Any, table: Float[Array, "time state"], states: Array, last: Array) -> Array:
