@@ -16,6 +16,7 @@ from jaxinf.kalman.calls import call, posed
 from jaxinf.kalman.derivatives import infer
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.start import flat_loadings, resolved
+from jaxinf.kalman.sums import Sums
 from jaxinf.kalman.tasks import Outcome, Task
 
 
@@ -63,6 +64,17 @@ def log_likelihood(
 ) -> Array:
     """log p(observations), in memory that does not grow with the state. See `jaxinf.log_likelihood`."""
     return _call("likelihood", model, observations, inputs, mask, method).log_likelihood
+
+
+def smoothed_sums(
+    model: LinearGaussianSSM, observations: Array, inputs: Array | None, method: Order
+) -> tuple[Array, Array, Sums]:
+    """The log-likelihood, the smoothed means and the sums of the covariances, all without derivatives.
+
+    A batch that shares its covariances sums them once. The start must not be diffuse.
+    """
+    outcome = _call("sums", *jax.lax.stop_gradient((model, observations, inputs)), None, method)
+    return outcome.log_likelihood, *outcome.values
 
 
 def _call(

@@ -27,10 +27,12 @@ from jaxinf.kalman.learning_regressions import (
     steps_of,
 )
 from jaxinf.kalman.model import LinearGaussianSSM, is_varying
+from jaxinf.kalman.sums import Sums, sums_of
 from jaxinf.learning.family import Problem
-from jaxinf.learning.moments import Moments, moments_of
+from jaxinf.learning.moments import Moments
 from jaxinf.learning.names import part
 from jaxinf.learning.regression import inverse_root
+from jaxinf.learning.residual_moments import residual_moments
 from jaxinf.learning.sequences import Group, Sequences
 
 Widened = Callable[..., Any]
@@ -100,49 +102,56 @@ def _smoothed(
 ) -> tuple[Any, Any]:
     """The moments of z, and if asked of e, with the log-likelihood and the squares that cancel in e."""
 
-    def infer(*sequence: Any) -> Any:
-        wide, observations, inputs = widened(model, *sequence)
-        return inference.smooth(wide, observations, inputs=inputs, method=order)
+    def infer(own: Array, inputs: Any) -> tuple[Array, Array, Sums]:
+        wide, observations, inputs = widened(model, own, inputs)
+        if with_noise:
+            return inference.smoothed_sums(wide, observations, inputs, order)
+        found = inference.smooth(wide, observations, inputs=inputs, method=order)
+        # A coordinate that a diffuse start leaves undetermined has an infinite variance, and tells nothing.
+        covs = jnp.where(found.cov < jnp.inf, found.cov, 0)[: len(own)]
+        return (
+            found.log_likelihood,
+            found.mean,
+            sums_of(covs, found.lag_one_cov[: len(own) - 1], ~jnp.isnan(own)),
+        )
 
     count, steps, _ = group.observations.shape
     n = jax.tree.leaves(model.transition.matrix)[0].shape[-1]
-    posterior = group.map(infer) if smooths else None
-    states = jnp.zeros((count, steps, n), group.observations.dtype) if posterior is None else posterior.mean
+    values, states, sums = None, jnp.zeros((count, steps, n), group.observations.dtype), None
+    if smooths:
+        values, states, each = group.map(infer)
+        sums = Sums(*(own.sum(0) for own in each))
     moments, sizes = {}, {}
     for name, fields in regressions(model).items():
         (coefficients, cov), used = (
             regression_of(model, name),
             jax.vmap(partial(steps_of, name))(group.observations),
         )
-        rows = regressors_of(model, name, states, group.inputs)
-        noise = jnp.zeros((count, steps, len(cov)), cov.dtype)
+        regressors = regressors_of(model, name, states, group.inputs)
         if smooths and with_noise:
-            targets = {"transition": jnp.roll(states, -1, 1), "emission": jnp.nan_to_num(group.observations)}
-            noise = targets.get(name, states) - einsum("stz,ez->ste", rows, coefficients)
-        rows = jnp.concatenate([rows, noise], 2)
-        if not name.startswith(("transition", "emission")):
-            rows, used = rows[:, :1], used[:, :1]
-        found = moments_of(rows.reshape(used.size, -1), used.ravel().astype(cov.dtype))
-        if posterior is not None:
+            targets = jnp.nan_to_num(group.observations) if name == "emission" else states
+        else:
+            targets, coefficients = (
+                jnp.zeros((count, steps, len(cov)), cov.dtype),
+                jnp.zeros_like(coefficients),
+            )
+        counted = steps if name.startswith(("transition", "emission")) else 1
+        regressors, targets, used = (x[:, :counted] for x in (regressors, targets, used))
+        found = residual_moments(
+            regressors, targets, coefficients, used.astype(cov.dtype), int(name == "transition")
+        )
+        if sums is not None:
             matrix = part(model, f"{name}.matrix") if f"{name}.matrix" in fields else None
-            spread, sizes[name] = _spread(name, posterior, used, matrix, rows.shape[2], with_noise)
+            spread, sizes[name] = _spread(name, sums, matrix, len(found.mean), with_noise)
             found = found._replace(scatter=found.scatter + spread)
         moments[name] = found
     moments, sizes = jax.tree.map(lambda leaf: leaf[None], (moments, sizes))
-    return (None if posterior is None else (posterior.log_likelihood, sizes)), moments
+    return ((values, sizes) if smooths else None), moments
 
 
-def _summed(covs: Array, used: Array) -> Array:
-    return einsum("st,stij->ij", used.astype(covs.dtype), covs)
-
-
-def _spread(
-    name: str, posterior: Any, used: Array, matrix: Any, size: int, with_noise: bool
-) -> tuple[Array, Any]:
+def _spread(name: str, sums: Sums, matrix: Any, size: int, with_noise: bool) -> tuple[Array, Any]:
     """What the states' covariances add to the scatter of (z, e), and the squares that cancel in it."""
-    covs = posterior.cov[:, : used.shape[1]]
-    # A coordinate that a diffuse start leaves undetermined has an infinite variance, and tells nothing.
-    own = _summed(covs if with_noise else jnp.where(covs < jnp.inf, covs, 0), used)
+    own = {"transition": sums.transition, "emission": sums.emission}.get(name, sums.initial)
     n, spread = len(own), jnp.zeros((size, size), own.dtype)
     if not with_noise:
         return (spread if matrix is None else spread.at[:n, :n].set(own)), None
@@ -151,10 +160,7 @@ def _spread(
     m = len(matrix)
     later, across = jnp.zeros((m, m), own.dtype), jnp.zeros_like(matrix)
     if name == "transition":
-        later, across = (
-            _summed(covs, jnp.roll(used, 1, 1)),
-            _summed(posterior.lag_one_cov, used[:, :-1]),
-        )
+        later, across = sums.arriving, sums.across
     cross = across - matmul(matrix, own)
     squares = later - matmul(cross, matrix.T) - matmul(matrix, across.T)
     spread = spread.at[:n, :n].set(own).at[-m:, :n].set(cross).at[:n, -m:].set(cross.T)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinf.kalman.model import LinearGaussianSSM, is_varying, up_to_last
+from jaxinf.kalman.model import LinearGaussianSSM, is_varying
+from jaxinf.kalman.sums import steps_in
 from jaxinf.learning.family import Problem
 from jaxinf.learning.gaussian_step import fitted_gaussian
 from jaxinf.learning.moments import Moments
@@ -72,12 +73,8 @@ def first_steps(model: Any, steps: int, kind: Any = LinearGaussianSSM) -> Any:
 
 
 def steps_of(name: str, observations: Array) -> Array:
-    """The steps whose state is a regressor in one part. Padding, and steps that are all gap, tell nothing."""
-    observed = ~jnp.isnan(observations)
-    if name == "emission":
-        return observed.any(1)
-    within = up_to_last(observed)
-    return jnp.append(within[1:], False) if name == "transition" else within & (np.arange(len(within)) == 0)
+    """The `steps_in` one part, for a series with NaN in its gaps."""
+    return steps_in(name, ~jnp.isnan(observations))
 
 
 def regressors_of(model: Any, name: str, states: Array, inputs: Array | None) -> Array:

@@ -22,6 +22,7 @@ from jaxinf.kalman.model import (
     shaping_covariances,
 )
 from jaxinf.kalman.parallel import perform_in_parallel
+from jaxinf.kalman.sums import sums_of
 from jaxinf.kalman.survey import may_be_faint
 from jaxinf.kalman.tasks import Outcome, Passes, Task, answered, expanded, is_faint, perform
 from jaxinf.linalg.matrix import SMALL
@@ -51,6 +52,12 @@ def run(task: Task, problem: Problem, method: Order = None) -> Outcome:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attempt_in_parallel(task: Task, block: int, problem: Problem) -> tuple[Outcome, Array]:
     """A task's outcome, parallel in time, and whether it can stand for the sequential one."""
+    if task == "sums":
+        outcome, is_trusted = attempt_in_parallel("smooth", block, problem)
+        mean, covs, lag_one = outcome.values
+        return outcome._replace(
+            values=(mean, sums_of(covs, lag_one, ~jnp.isnan(problem.observations)))
+        ), is_trusted
     covs, status = _checked(problem, True)
     outcome, is_trusted = perform_in_parallel(task, block, _with_covs(problem, covs), status)
     return answered(task, outcome), is_trusted

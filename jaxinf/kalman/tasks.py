@@ -18,12 +18,15 @@ from jaxinf.kalman.faint import refit, restarted, unless_sound
 from jaxinf.kalman.forward import Keep, contradicted, run_forward
 from jaxinf.kalman.model import LinearGaussianSSM, Problem
 from jaxinf.kalman.score import run_score
+from jaxinf.kalman.sums import sums_of
 from jaxinf.kalman.survey import Survey, may_be_faint, reached, survey
 from jaxinf.kalman.tangent import Guide
 from jaxinf.linalg.factor import Factor
 from jaxinf.linalg.matrix import diagonal
 
-Task = Literal["likelihood", "filter", "smooth", "score", "guide"]
+# "sums" smooths, and returns the means with the `Sums` of the covariances. It is not for a diffuse start.
+Task = Literal["likelihood", "filter", "smooth", "sums", "score", "guide"]
+_WITH_MOMENTS = "filter", "smooth", "sums"
 
 
 class Outcome(NamedTuple):
@@ -103,7 +106,7 @@ def kept_for(task: Task) -> Keep:
 def _passes(
     task: Task, schedule: Schedule, problem: Problem, observed: Array, status: Array, spends: Array | None
 ) -> Passes:
-    last = forward = run_forward(problem, observed, kept_for(task), task in ("filter", "smooth"), schedule)
+    last = forward = run_forward(problem, observed, kept_for(task), task in _WITH_MOMENTS, schedule)
     log_likelihood = forward.carry.total.sum(0)
     status = jnp.where(status == Status.SUCCESS.value, verdict(forward, log_likelihood), status)
 
@@ -115,8 +118,8 @@ def _passes(
         values = forward.outputs, forward.kept
     elif task != "likelihood":
         last = run_backward(forward, schedule)
-        values = (last.outputs if task == "smooth" else forward.kept), last.kept
-        values += (spends,) if task == "guide" else ()
+        values = (forward.kept, last.kept, spends) if task == "guide" else (last.outputs, last.kept)
+        values += (observed,) if task == "sums" else ()
     return Passes(log_likelihood, status, values, forward.complete & last.complete)
 
 
@@ -145,6 +148,9 @@ def expanded(task: Task, passes: Passes) -> Outcome:
     elif task == "smooth":
         covs, lag_one = values[1].by_step()
         values = values[0], covs, lag_one[:-1]
+    elif task == "sums":
+        covs, lag_one = values[1].by_step()
+        values = values[0], sums_of(covs, lag_one[:-1], values[2])
     elif task == "guide":
         kept, (covs, _), spends = values[0].by_step(), values[1].by_step(), values[2]
         informative, filtered = kept.update.precisions != 0, jax.vmap(Factor.diagonal)(kept.filtered)
@@ -157,7 +163,7 @@ def expanded(task: Task, passes: Passes) -> Outcome:
 def answered(task: Task, outcome: Outcome) -> Outcome:
     """The outcome with no answer if it failed: NaN for moments, and zero for what goes into a derivative."""
     log_likelihood, status, values, undetermined = outcome
-    succeeded, blank = status == Status.SUCCESS.value, jnp.nan if task in ("filter", "smooth") else 0
+    succeeded, blank = status == Status.SUCCESS.value, jnp.nan if task in _WITH_MOMENTS else 0
     no_likelihood = jnp.where(status == Status.IMPOSSIBLE_OBSERVATIONS.value, -jnp.inf, jnp.nan)
     values = jax.tree.map(lambda value: jnp.where(succeeded, value, value.dtype.type(blank)), values)
     undetermined = None if undetermined is None else undetermined & succeeded

@@ -12,6 +12,7 @@ from jaxinf.learning.counts import fitted_probabilities
 from jaxinf.learning.moments import moments_of, pooled
 from jaxinf.learning.patterns import FIXED, ZERO, Kind, Pattern, Patterns
 from jaxinf.learning.regression import fitted_covariance, regression_step
+from jaxinf.learning.residual_moments import residual_moments
 
 RNG = np.random.default_rng(0)
 NOISE = np.array([[[2.0, 0.9], [0.9, 1.0]], [[1.0, -0.3], [-0.3, 0.5]]])
@@ -150,3 +151,23 @@ def test_packing_follows_the_total_length(lengths):
     assert len(data.groups) <= 4
     assert len(values) <= 1.5 * sum(lengths) + 2**13
     assert np.bincount(values[~np.isnan(values)].astype(int)).tolist() == list(lengths)
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_residual_moments_of_long_sequences_keep_their_digits_under_a_high_level(lead):
+    rng, coefficients = np.random.default_rng(0), np.float32([[1, 0, 0], [0, 2, 0]])
+    regressors = rng.normal(size=(3, 1500, 3)).astype(np.float32) + np.float32([1e5, 0, 0])
+    regressors[..., 2] = 0.1
+    noise = rng.normal(size=(3, 1500, 2))
+    targets = np.roll(regressors @ coefficients.T + noise, lead, 1).astype(np.float32)
+    used = rng.random((3, 1500)) < 0.8
+    used[:, 1500 - lead :] = used[:, :400] = False
+    rows = np.concatenate([regressors, np.roll(targets, -lead, 1) - regressors @ coefficients.T], 2)[used]
+    regressors[~used] = np.nan
+    found = jax.jit(residual_moments, static_argnums=4)(
+        regressors, targets, coefficients, np.float32(used), lead
+    )
+    assert found.weight == int(used.sum())
+    assert_allclose(found.mean, rows.mean(0, np.float64), rtol=1e-6, atol=1e-6)
+    assert_allclose(found.scatter / found.weight, np.cov(rows.T, bias=True), atol=3e-6)
+    assert not found.scatter[2].any()

@@ -66,10 +66,10 @@ def terms(ys):
             yield "emission", [x, x + 1, -1, u, x + 2, x + 3]
 
 
-def dense_step(model, series=SERIES):
+def dense_step(model, series=SERIES, inputs=INPUTS):
     """The log-likelihood, and by part the raw sums of (z, y) outer products, from the joint Gaussian."""
     total, sums = 0, {"initial": 0, "transition": 0, "emission": 0}
-    for ys, us in zip(series, INPUTS, strict=True):
+    for ys, us in zip(series, inputs, strict=True):
         (mean, cov), values = joint(model, us), np.hstack([np.full(ys.shape, np.nan), ys]).ravel()
         seen = ~np.isnan(values)
         total += stats.multivariate_normal(mean[seen], cov[seen][:, seen]).logpdf(values[seen])
@@ -90,12 +90,16 @@ def data(x64):
     return ji.Sequences(SERIES, inputs=INPUTS)
 
 
-@pytest.mark.parametrize("whole_steps", [False, True], ids=["gaps in coordinates", "gaps of whole steps"])
-def test_one_step_is_the_textbooks_on_ragged_sequences_with_inputs(whole_steps, x64):
-    series = [ys + 0 * ys[:, ::-1] for ys in SERIES] if whole_steps else SERIES
-    data = ji.Sequences(series, inputs=INPUTS)
+@pytest.mark.parametrize("gaps", ["in coordinates", "of whole steps", "shared"])
+def test_one_step_is_the_textbooks_on_ragged_sequences_with_inputs(gaps, x64):
+    series, inputs = SERIES if gaps == "in coordinates" else [ys + 0 * ys[:, ::-1] for ys in SERIES], INPUTS
+    if gaps == "shared":
+        longest, rng = np.argmax(LENGTHS), np.random.default_rng(1)
+        series = [series[longest] + rng.normal(size=(max(LENGTHS), 2)) for _ in LENGTHS]
+        inputs = [rng.normal(size=(max(LENGTHS), 1)) for _ in LENGTHS]
+    data = ji.Sequences(series, inputs=inputs)
     fit = ji.fit(TRUTH, data, method=ji.EM(max_iterations=1))
-    before, sums = dense_step(TRUTH, series)
+    before, sums = dense_step(TRUTH, series, inputs)
     for name, s in sums.items():
         coefficients, count = (
             np.linalg.solve(s[:-2, :-2], s[:-2, -2:]).T,
@@ -105,7 +109,7 @@ def test_one_step_is_the_textbooks_on_ragged_sequences_with_inputs(whole_steps, 
         assert_allclose(
             getattr(fit.model, name).cov, (s[-2:, -2:] - coefficients @ s[:-2, -2:]) / count, atol=1e-9
         )
-    assert_allclose(fit.history, [before, dense_step(fit.model, series)[0]], rtol=1e-10)
+    assert_allclose(fit.history, [before, dense_step(fit.model, series, inputs)[0]], rtol=1e-10)
     assert fit.status == ji.Status.MAX_ITERATIONS
     assert fit.free_parameters == 5 + 11 + 11
     assert int(fit.observed_steps) == sum((~np.isnan(ys)).any(1).sum() for ys in series)
