@@ -44,10 +44,10 @@ def _search(
     tracking where every maximum came from, unless the states are few.
     """
     table = scan_rows(
-        _advance_ahead if isinstance(moves, Matrix) else _advance, moves.forward().map(Best.of), prior, log
+        _advance_ahead if type(moves) is Matrix else _advance, moves.forward().map(Best.of), prior, log
     )
     final, into = at(table, last), moves.backward().map(Best.of)
-    if isinstance(moves, Matrix) and moves.states <= _FEW_STATES:
+    if type(moves) is Matrix and moves.states <= _FEW_STATES:
         pointers = _pointers(log_of(moves.matrix), table, last)
         states = over_time(_followed, moves.states)(pointers, first_largest(final))
     else:
