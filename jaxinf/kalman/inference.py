@@ -74,7 +74,7 @@ def smoothed_sums(
     A batch that shares its covariances sums them once. The start must not be diffuse.
     """
     outcome = _call("sums", *jax.lax.stop_gradient((model, observations, inputs)), None, method)
-    return outcome.log_likelihood, *outcome.values
+    return outcome.log_likelihood, outcome.values[0], outcome.values[1]
 
 
 def _call(
