@@ -122,6 +122,9 @@ COMPOSED = {
     "begin update predict Gaussian": lambda p: online(tracker(p)).cov,
     "begin update predict HMM": lambda p: online(normal(p)).probs,
     "classify": lambda p: ji.classify(ji.HMMClassifier([normal(p), normal(p / 2)]), SERIES).probs,
+    "switched_chains": lambda p: ji.switched_chains(
+        p / p.sum(), np.eye(2, dtype=p.dtype), [tracker(p), tracker(p, 1)]
+    ),
     "fit Gaussian": lambda p: fitted(tracker(p, 1), p, free=["transition.matrix", "emission.cov"]),
     "fit HMM": lambda p: fitted(normal(p), p, fixed="initial"),
     "initialize Gaussian": lambda p: start(tracker(POINT.astype(p.dtype)), p),

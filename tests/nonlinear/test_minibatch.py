@@ -142,7 +142,8 @@ def test_a_resumed_run_continues_and_is_not_traced_again(x64):
     def residual(x, t, y):
         return line([x["level"], x["slope"]], t, y)
 
-    optimizer = optax.adamw(optax.linear_schedule(0.2, 0.01, 6), mask={"level": False, "slope": True})
+    # optax computes a schedule in float32. These rates are exact there, however it is compiled.
+    optimizer = optax.adamw(optax.linear_schedule(0.25, 0.125, 4), mask={"level": False, "slope": True})
     options = {"optimizer": optimizer, "key": KEY, "batch_size": 1000, "epochs": 2}
     x = {"level": jnp.zeros(()), "slope": jnp.zeros(())}
     state = optimizer.init(x)
