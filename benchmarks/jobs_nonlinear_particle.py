@@ -115,6 +115,9 @@ def particles(problem):
         return mean, (weights * steps.T) @ steps
 
     def run():
+        # Its resampling draws from NumPy's global generator. Seeded, every call gives the same answer.
+        np.random.seed(1)
+        rng.bit_generator.state = np.random.default_rng(1).bit_generator.state
         filtered = particles.SMC(fk=Bootstrap(len(ys)), N=problem.count, collect=[Moments(mom_func=moments)])
         filtered.run()
         return *map(np.array, zip(*filtered.summaries.moments, strict=True)), filtered.logLt
